@@ -1,0 +1,51 @@
+# Needs only python3 and make. uv is installed here, and finds or fetches Python 3.12.
+
+VENV ?= .venv
+CONSTRAINTS ?= constraints.txt
+UV := .venv-uv/bin/uv
+OLDEST := .venv-oldest
+HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && echo yes)
+BENCH_EXTRA := $(if $(HAS_GPU),gpu,triton)
+
+.PHONY: bench test lint setup setup-bench test-newest
+.PRECIOUS: $(VENV)/.has-%
+
+# Further flags go in ARGS, as in: make bench ARGS='--levels 1 --size LARGE'
+bench: setup-bench
+	$(VENV)/bin/python scripts/run_benchmark.py --action-json results/benchmark.json $(ARGS)
+
+test: setup
+	$(VENV)/bin/pytest -n 2 --dist worksteal $(ARGS)
+
+lint: $(VENV)/.has-dev
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+
+setup: $(VENV)/.has-dev $(OLDEST)/.ready
+
+setup-bench: $(VENV)/.has-$(BENCH_EXTRA)
+
+# The tests on whatever jax is newest today, with all but jax and CUDA pinned as usual.
+test-newest: $(UV)
+	rm -rf .venv-newest
+	grep -vE '^(jax|jaxlib|jax-cuda13-.*|ml-dtypes|nvidia-.*)==' constraints.txt > .venv-uv/newest.txt
+	$(MAKE) test VENV=.venv-newest CONSTRAINTS=.venv-uv/newest.txt
+
+$(UV):
+	python3 -m venv .venv-uv
+	.venv-uv/bin/pip install --quiet uv==0.13.15
+
+# PYENV_VERSION lets uv see a 3.12 that pyenv has but does not select.
+$(VENV)/bin/python $(OLDEST)/bin/python: | $(UV)
+	PYENV_VERSION=3.12 $(UV) venv --quiet --seed --allow-existing --python 3.12 $(@:/bin/python=)
+
+$(VENV)/.has-%: pyproject.toml $(CONSTRAINTS) | $(VENV)/bin/python $(UV)
+	$(UV) pip install --quiet --python $(VENV) -c $(CONSTRAINTS) -e '.[$*]'
+	touch $@
+
+$(OLDEST)/.ready: pyproject.toml constraints-oldest.txt | $(OLDEST)/bin/python $(UV)
+	grep -vE '^(jax.*|nvidia-(cuda-(crt|nvcc)|nvvm))==' constraints.txt > $(OLDEST)/shared.txt
+	$(UV) pip install --quiet --python $(OLDEST) -c constraints-oldest.txt -c $(OLDEST)/shared.txt \
+		-r pyproject.toml --extra compile
+	touch $@
