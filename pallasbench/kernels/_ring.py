@@ -1,0 +1,74 @@
+"""The hand-over of shared-memory slots between a producer warpgroup and its consumers."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+CONSUMERS = 2
+# Three warpgroups start at 168 registers a thread; these two figures share out the same total.
+PRODUCER_REGISTERS = 40
+CONSUMER_REGISTERS = 232
+
+
+@dataclass(frozen=True)
+class Ring:
+    """Slots that are filled and released in order.
+
+    A `step` counts from the start of the kernel, not of a tile, so that the producer fills slots
+    for the next tile while the consumers finish this one.
+    """
+
+    filled: Any
+    released: Any
+
+    @staticmethod
+    def barriers(slots: int, copies: int = 1, cluster_axis: str | None = None) -> tuple[Any, Any]:
+        """Scratch types for a ring whose slots each take `copies` TMA copies.
+
+        With multicast, a copy lands in every block of the cluster, so all must release the slot.
+        """
+        filled = plgpu.Barrier(num_arrivals=copies, num_barriers=slots)
+        if cluster_axis is None:
+            return filled, plgpu.Barrier(num_arrivals=CONSUMERS, num_barriers=slots)
+        return filled, plgpu.ClusterBarrier(
+            collective_axes=(cluster_axis,), num_arrivals=CONSUMERS, num_barriers=slots
+        )
+
+    @property
+    def slots(self) -> int:
+        return int(self.filled.shape[0])
+
+    def slot(self, step: Any) -> Any:
+        return lax.rem(jnp.int32(step), jnp.int32(self.slots))
+
+    def claim(self, step: Any) -> tuple[Any, Any]:
+        """Producer: waits for the step's slot to be free; gives it and its copies' barrier."""
+        slot = self.slot(step)
+        pl.when(step >= self.slots)(lambda: plgpu.barrier_wait(self.released.at[slot]))
+        return slot, self.filled.at[slot]
+
+    def drain(self, steps: Any) -> None:
+        """Producer: waits for the last releases, so no block exits while a peer can signal it."""
+
+        @pl.loop(jnp.maximum(steps - self.slots, 0), steps)
+        def _(step: Any) -> None:
+            plgpu.barrier_wait(self.released.at[self.slot(step)])
+
+    def wait(self, step: Any) -> Any:
+        """Consumer: waits for the step's data, and gives its slot."""
+        slot = self.slot(step)
+        plgpu.barrier_wait(self.filled.at[slot])
+        return slot
+
+    def release(self, step: Any) -> None:
+        """Consumer: call once every wgmma that reads the step's slot has been waited for."""
+        plgpu.barrier_arrive(self.released.at[self.slot(step)])
+
+
+def tiles_of_this_block(tiles: int, blocks: int) -> Any:
+    """How many tiles a persistent block takes, when block b takes b, b + blocks, and so on."""
+    return lax.div(tiles - lax.axis_index("block") + blocks - 1, jnp.int32(blocks))

@@ -1,0 +1,46 @@
+"""What a kernel needs to know about the GPU that it is being traced for."""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.extend import backend
+
+from pallasbench.errors import Unsupported
+
+WARPGROUP_THREADS = 128
+HALF_DTYPES = ("bfloat16", "float16")
+FLOAT_DTYPES = (*HALF_DTYPES, "float32")
+
+# The shared-memory layout that TMA writes and wgmma reads, for 16-bit elements.
+SWIZZLED = (plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128))
+
+
+@dataclass(frozen=True)
+class Device:
+    major: int
+    sms: int
+    smem_bytes: int
+
+
+def current_device() -> Device:
+    """JAX's default device. A CPU can only interpret, and stands for a Hopper with four SMs."""
+    device = backend.get_default_device()
+    if not hasattr(device, "compute_capability"):
+        return Device(major=9, sms=4, smem_bytes=227 * 1024)
+    major = int(device.compute_capability.split(".")[0])
+    return Device(major, device.core_count, device.shared_memory_per_block_optin)
+
+
+def require_hopper(kernel: str) -> None:
+    if (major := current_device().major) != 9:
+        raise Unsupported(f"{kernel} needs wgmma (compute capability 9); this GPU has {major}")
+
+
+def require_dtype(kernel: str, allowed: tuple[str, ...], *arrays: jax.Array) -> None:
+    found = sorted({jnp.dtype(x.dtype).name for x in arrays})
+    if len(found) > 1 or found[0] not in allowed:
+        raise Unsupported(
+            f"{kernel} needs operands of one dtype, {' or '.join(allowed)}; got {', '.join(found)}"
+        )
