@@ -1,0 +1,5 @@
+import sys
+
+from pallasbench.cli.main import main
+
+sys.exit(main())

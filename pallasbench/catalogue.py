@@ -1,0 +1,93 @@
+"""Every known task and implementation, and the choice of cases among them."""
+
+import fnmatch
+import importlib
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from pallasbench.candidate import Candidate
+from pallasbench.errors import UsageError, nearest
+from pallasbench.implementation import Case, Implementation
+from pallasbench.task import Problem, Task
+
+
+@dataclass(frozen=True)
+class Sources:
+    """Each module lists its `TASKS` and its `IMPLEMENTATIONS`."""
+
+    modules: tuple[str, ...] = ("pallasbench.suite", "pallasbench_baselines")
+    candidates: tuple[Candidate, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Selection:
+    """An empty filter passes everything."""
+
+    size: str
+    dtype: str = "bf16"
+    levels: Sequence[int] = ()
+    tasks: Sequence[str] = ()
+    categories: Sequence[str] = ()
+    impls: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Catalogue:
+    tasks: dict[str, Task]
+    implementations: dict[tuple[str, str], Implementation]  # By task and name.
+    candidates: tuple[str, ...]
+
+    @classmethod
+    def load(cls, sources: Sources) -> "Catalogue":
+        modules = [importlib.import_module(name) for name in sources.modules]
+        tasks = [task for module in modules for task in module.TASKS]
+        implementations = [i for module in modules for i in module.IMPLEMENTATIONS]
+        for candidate in sources.candidates:
+            if any(i.name == candidate.name for i in implementations):
+                raise UsageError(
+                    f"an implementation is already named {candidate.name!r}; rename it"
+                )
+            implementations += [
+                Implementation(name=candidate.name, task=task.name, function=candidate)
+                for task in tasks
+            ]
+        return cls(
+            {task.name: task for task in sorted(tasks, key=lambda task: task.level)},
+            {(i.task, i.name): i for i in implementations},
+            tuple(candidate.name for candidate in sources.candidates),
+        )
+
+    def case(self, task: str, impl: str, size: str, dtype: str) -> Case:
+        return Case(Problem(self.tasks[task], size, dtype), self.implementations[task, impl])
+
+    def select(self, selection: Selection) -> list[Case]:
+        """In the order of the tasks, with the cases of one task together."""
+        names = _matching("task", selection.tasks, self.tasks)
+        categories = _matching(
+            "category", selection.categories, {task.category for task in self.tasks.values()}
+        )
+        impls = _matching("implementation", selection.impls, {i for _, i in self.implementations})
+        impls |= set(self.candidates)
+        cases = [
+            self.case(task.name, impl, selection.size, selection.dtype)
+            for task in self.tasks.values()
+            if task.name in names and task.category in categories and selection.size in task.sizes
+            if not selection.levels or task.level in selection.levels
+            for name, impl in self.implementations
+            if name == task.name and impl in impls
+        ]
+        if not cases:
+            raise UsageError(
+                "no case passes all of these filters; `pallasbench list` shows them all"
+            )
+        return cases
+
+
+def _matching(kind: str, patterns: Sequence[str], known: Collection[str]) -> set[str]:
+    matched = set() if patterns else set(known)
+    for pattern in patterns:
+        found = [name for name in known if fnmatch.fnmatchcase(name, pattern)]
+        if not found:
+            raise UsageError(f"no {kind} matches {pattern!r}{nearest(pattern, known)}")
+        matched.update(found)
+    return matched

@@ -1,0 +1,28 @@
+"""Build the selected cases for a GPU, with none at hand."""
+
+import argparse
+
+from pallasbench import packages
+from pallasbench.cli import options
+from pallasbench.errors import UsageError
+from pallasbench.toolchain.gpus import Mode
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--gpu", type=str.lower, choices=options.GPU_NAMES, required=True)
+    options.add_selection(parser, default_size="MEDIUM")
+    options.add_execution(parser)
+
+
+def main(args: argparse.Namespace) -> int:
+    from pallasbench.cli import execution
+    from pallasbench.measure.protocol import Settings
+    from pallasbench.results.recorder import Recorder
+
+    sources, cases = execution.select(args, "MEDIUM")
+    if missing := packages.first_missing([packages.CUDA_PLUGIN]):
+        raise UsageError(missing)
+    execution.require_packages(cases, args.impls, Mode.COMPILE)
+    settings = Settings(mode=Mode.COMPILE, gpu=args.gpu, sources=sources, timeout_s=args.timeout)
+    recorder = Recorder(args.output_dir / "run.json")
+    return execution.conclude(execution.execute(cases, settings, recorder), recorder, args.json)

@@ -1,0 +1,46 @@
+"""List the selected cases."""
+
+import argparse
+import json
+
+from pallasbench.cli import options
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_selection(parser, default_size="MEDIUM with a GPU, else SMALL")
+    options.add_json(parser, "the cases")
+
+
+def main(args: argparse.Namespace) -> int:
+    from pallasbench.cli import execution
+    from pallasbench.measure.cuda import gpu_present
+    from pallasbench.report.terminal import print_table
+
+    _, cases = execution.select(args, "MEDIUM" if gpu_present() else "SMALL")
+    if args.json:
+        entries = [
+            {
+                "task": case.problem.task.name,
+                "level": case.problem.task.level,
+                "category": case.problem.task.category,
+                "impl": case.implementation.name,
+                "size": case.problem.size,
+                "dtype": case.problem.dtype,
+                "shape": case.problem.lengths,
+            }
+            for case in cases
+        ]
+        print(json.dumps(entries))
+        return 0
+    rows = [
+        (
+            problem.task.name,
+            problem.task.category,
+            f"{problem.size} {problem.dtype}",
+            " ".join(f"{axis}={length}" for axis, length in problem.lengths.items()),
+            " ".join(case.implementation.name for case in cases if case.problem == problem),
+        )
+        for problem in dict.fromkeys(case.problem for case in cases)
+    ]
+    print_table(("task", "category", "size", "shape", "implementations"), rows, labels=5)
+    return 0

@@ -1,0 +1,67 @@
+"""Parses the command line, and turns every ending into an exit status."""
+
+import argparse
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from pallasbench.cli import compile_cases, doctor, list_cases, run_cases
+from pallasbench.errors import UsageError
+
+_COMMANDS = {"list": list_cases, "run": run_cases, "compile": compile_cases, "doctor": doctor}
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message} (see {self.prog} --help)")
+
+
+class _Interrupted(BaseException):
+    pass
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    # With no abbreviations, a new flag can never change what an old command line means.
+    parser = Parser(
+        prog="pallasbench",
+        description="Checks, times and publishes GPU kernels beside their baselines.",
+        allow_abbrev=False,
+    )
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, module in _COMMANDS.items():
+        text = module.__doc__
+        command = commands.add_parser(name, help=text, description=text, allow_abbrev=False)
+        module.add_arguments(command)
+        command.set_defaults(command=module.main)
+    return dispatch(parser, argv)
+
+
+def dispatch(parser: Parser, argv: Sequence[str] | None) -> int:
+    """Calls the parsed arguments' `command`."""
+    previous = {n: signal.signal(n, _interrupt) for n in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        args = parser.parse_args(argv)
+        status: int = args.command(args)
+        sys.stdout.flush()
+        return status
+    except UsageError as error:
+        print("pallasbench: error:", " ".join(str(error).splitlines()), file=sys.stderr)
+        return 2
+    except _Interrupted as interruption:
+        print("pallasbench: interrupted; whatever had finished is saved", file=sys.stderr)
+        return 128 + int(interruption.args[0])
+    except BrokenPipeError:  # As in `pallasbench list | head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+
+def _interrupt(number: int, _: object) -> NoReturn:
+    # GitHub follows SIGINT with SIGTERM, which must not cut the saving short.
+    for ignored in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(ignored, signal.SIG_IGN)
+    raise _Interrupted(number)

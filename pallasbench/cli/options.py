@@ -1,0 +1,76 @@
+"""Flags that several commands share."""
+
+import argparse
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from pallasbench.toolchain.gpus import GPUS
+
+GPU_NAMES = tuple(GPUS)
+
+
+def add_selection(parser: argparse.ArgumentParser, default_size: str) -> None:
+    group = parser.add_argument_group("selection")
+
+    def add_list(flag: str, metavar: str, text: str, **rest: Any) -> None:
+        group.add_argument(
+            flag, nargs="+", action="extend", default=[], metavar=metavar, help=text, **rest
+        )
+
+    add_list("--levels", "N", "1, 2 or 3 (default: all)", type=int, choices=(1, 2, 3))
+    add_list("--tasks", "NAME", "names or patterns, such as L1/softmax 'L2/*'")
+    add_list("--category", "NAME", "such as matmul")
+    add_list("--impls", "NAME", "such as pallas xla triton torch fa4")
+    add_list("--candidate", "FILE.py:FUNCTION", "a JAX function, as one more implementation")
+    group.add_argument(
+        "--size",
+        type=str.upper,
+        choices=("SMALL", "MEDIUM", "LARGE"),
+        help=f"default: {default_size}",
+    )
+    group.add_argument(
+        "--dtype",
+        type=str.lower,
+        choices=("bf16", "f16", "f32"),
+        default="bf16",
+        help="default: bf16",
+    )
+
+
+def add_execution(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--output-dir",
+        type=Path,
+        default=Path("results"),
+        metavar="DIR",
+        help="where run.json goes (default: results)",
+    )
+    parser.add_argument(
+        "--timeout",
+        type=seconds,
+        default=300.0,
+        metavar="SECONDS",
+        help="for each case (default: 300)",
+    )
+    add_json(parser, "run.json")
+
+
+def add_json(parser: argparse.ArgumentParser, what: str) -> None:
+    parser.add_argument("--json", action="store_true", help=f"print {what} as JSON, and no table")
+
+
+def whole_number(low: int, high: int) -> Callable[[str], int]:
+    def integer(text: str) -> int:
+        if not low <= int(text) <= high:
+            raise argparse.ArgumentTypeError(f"must be from {low} to {high:,}; got {text}")
+        return int(text)
+
+    return integer
+
+
+def seconds(text: str) -> float:
+    if not 0 < float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"must be a positive number of seconds; got {text}")
+    return float(text)

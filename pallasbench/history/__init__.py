@@ -1,0 +1,1 @@
+"""Where past runs are kept. Nothing here imports JAX."""

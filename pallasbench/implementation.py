@@ -1,0 +1,46 @@
+"""How a task is computed: an `Implementation`, and the `Case` that pairs it with a problem."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from pallasbench.runtimes.base import Runtime
+from pallasbench.runtimes.jax_runtime import JAX
+from pallasbench.task import Problem
+from pallasbench.toolchain.gpus import Target
+
+
+@dataclass(frozen=True, kw_only=True)
+class Implementation:
+    """One way of computing a task.
+
+    Attributes:
+        task: The task's name.
+        function: Takes the task's inputs and gives its outputs. It may raise `Unsupported`.
+        runtime: Prepares, calls, interprets and compiles `function`. The default is JAX.
+        configure: Given the inputs' shapes and dtypes, chooses a dataclass, which is passed to
+            `function` as `config` and recorded with the result.
+        unsupported: Gives the reason why a problem cannot be run on a target, or None.
+        baseline: Whether speed-ups are stated against this implementation.
+    """
+
+    name: str
+    task: str
+    function: Callable[..., Any]
+    runtime: Runtime = JAX
+    configure: Callable[..., Any] | None = None
+    unsupported: Callable[[Problem, Target], str | None] | None = None
+    baseline: bool = False
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"[\w-]+", self.name):
+            raise ValueError(
+                f"an implementation's name takes letters, digits, _ and -; got {self.name!r}"
+            )
+
+
+@dataclass(frozen=True)
+class Case:
+    problem: Problem
+    implementation: Implementation

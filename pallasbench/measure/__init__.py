@@ -1,0 +1,1 @@
+"""Checking and timing cases, in worker processes."""

@@ -1,0 +1,186 @@
+"""Holds outputs against an f64 reference, a slice at a time. See docs/checking.md."""
+
+import functools
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from pallasbench.errors import WrongResult
+from pallasbench.task import DTYPES, Operand, Problem
+from pallasbench.toolchain import jaxprs
+
+SLICE_ELEMENTS = 2**25  # The largest array that the reference may make: 256 MiB of f64.
+F32_ERROR = 2**-16  # Room for f32 arithmetic with approximate exp, rsqrt and tanh.
+F32_MATMUL_ERROR = 2**-14  # Room for long f32 sums, and well below the error of TF32.
+TENSOR_CORE_ERROR = 2**-11  # Tensor cores truncate their running sums.
+
+
+class _Finding(NamedTuple):
+    """For one slice of one output. Each share is an error over its bound, and must not pass 1."""
+
+    entry_share: jax.Array
+    row_share: jax.Array
+    overall_share: jax.Array
+    worst_entry: jax.Array
+    got: jax.Array
+    expected: jax.Array
+    reference_is_finite: jax.Array
+
+
+def check(problem: Problem, inputs: Sequence[jax.Array], outputs: Sequence[jax.Array]) -> float:
+    """The largest share of its tolerance that any error takes. Past 1, raises `WrongResult`."""
+    _check_structure(problem, outputs)
+    steps, compare = _plan(problem, SLICE_ELEMENTS)
+    worst = 0.0
+    for starts in itertools.product(*(_starts(problem.lengths[a], n) for a, n in steps.items())):
+        origin = dict(zip(steps, starts, strict=True))
+        with jax.enable_x64(True):
+            findings = jax.device_get(compare(origin, list(inputs), list(outputs)))
+        for index, finding in enumerate(findings):
+            worst = max(worst, _judge(problem, index, finding, origin, steps))
+    return worst
+
+
+def _check_structure(problem: Problem, outputs: Sequence[jax.Array]) -> None:
+    if len(outputs) != len(problem.outputs):
+        raise WrongResult(f"it gave {len(outputs)} outputs, not {len(problem.outputs)}")
+    for index, (got, spec) in enumerate(zip(outputs, problem.outputs, strict=True)):
+        if got.shape != spec.shape:
+            raise WrongResult(f"output {index} has shape {got.shape}, not {spec.shape}")
+        if got.dtype != spec.dtype:
+            raise WrongResult(f"output {index} has dtype {got.dtype}, not {spec.dtype}")
+
+
+def _judge(
+    problem: Problem,
+    index: int,
+    finding: _Finding,
+    origin: Mapping[str, int],
+    steps: Mapping[str, int],
+) -> float:
+    if not finding.reference_is_finite:
+        raise ValueError(f"the reference of {problem.task.name} is not finite on its own inputs")
+    if finding.entry_share > 1:
+        axes = problem.task.outputs[index].axes.split()
+        local = np.unravel_index(finding.worst_entry, _shape(problem, axes, steps))
+        place = [int(i) + origin.get(axis, 0) for axis, i in zip(axes, local, strict=True)]
+        raise WrongResult(
+            f"output {index} at {place} is {finding.got:.6g}, not {finding.expected:.6g}"
+        )
+    for where, share in (("in a row", finding.row_share), ("overall", finding.overall_share)):
+        if share > 1:
+            raise WrongResult(f"output {index} has {share:.2f} times the allowed error {where}")
+    return float(max(finding.entry_share, finding.row_share, finding.overall_share))
+
+
+def _starts(length: int, step: int) -> list[int]:
+    """The last slice slides back, so that all have one shape and share one compiled program."""
+    return [min(start, length - step) for start in range(0, length, step)]
+
+
+def _shape(problem: Problem, axes: Sequence[str], steps: Mapping[str, int]) -> tuple[int, ...]:
+    return tuple(steps.get(axis, problem.lengths[axis]) for axis in axes)
+
+
+@functools.lru_cache(maxsize=4)
+def _plan(problem: Problem, slice_elements: int) -> tuple[dict[str, int], Callable[..., Any]]:
+    """The length of a slice along each independent axis, and the program that compares one."""
+    task = problem.task
+
+    def trace(steps: Mapping[str, int]) -> Any:
+        specs = [
+            jax.ShapeDtypeStruct(_shape(problem, operand.axes.split(), steps), spec.dtype)
+            for operand, spec in zip(task.inputs, problem.inputs, strict=True)
+        ]
+        return jax.make_jaxpr(task.reference)(*specs)
+
+    steps = {axis: problem.lengths[axis] for axis in task.independent.split()}
+    while jaxprs.largest_array(jaxpr := trace(steps)) > slice_elements:
+        halved = [steps | {axis: -(-step // 2)} for axis, step in steps.items() if step > 1]
+        if not halved:
+            break
+        # Of the cuts that shrink the largest array most, take the one on the longest axis.
+        steps = min(
+            halved, key=lambda s: (jaxprs.largest_array(trace(s)), sorted(s.values())[::-1])
+        )
+
+    floor = F32_ERROR if task.cancels else 0.0
+    if jaxprs.holds_matmul(jaxpr):
+        floor = F32_MATMUL_ERROR if problem.dtype == "f32" else TENSOR_CORE_ERROR
+
+    def compare(origin: Mapping[str, Any], inputs: list[Any], outputs: list[Any]) -> list[_Finding]:
+        def cut(operands: Sequence[Operand], arrays: list[Any]) -> list[jax.Array]:
+            return [
+                lax.dynamic_slice(
+                    array,
+                    [jnp.int64(origin.get(axis, 0)) for axis in operand.axes.split()],
+                    _shape(problem, operand.axes.split(), steps),
+                )
+                for operand, array in zip(operands, arrays, strict=True)
+            ]
+
+        inputs = cut(task.inputs, inputs)
+        rounding = functools.partial(_round, dtype=DTYPES[problem.dtype])
+        with jax.default_matmul_precision("highest"):
+            exact = jax.tree.leaves(task.reference(*_widen(inputs, jnp.float64)))
+            honest = jaxprs.call_rounding_matmuls(
+                task.reference, rounding, *_widen(inputs, jnp.float32)
+            )
+        triples = zip(cut(task.outputs, outputs), exact, honest, strict=True)
+        return [_compare(*triple, floor) for triple in triples]
+
+    return steps, jax.jit(compare)
+
+
+def _widen(arrays: Sequence[jax.Array], dtype: Any) -> list[jax.Array]:
+    return [x.astype(dtype) if jnp.issubdtype(x.dtype, jnp.floating) else x for x in arrays]
+
+
+def _round(x: jax.Array, dtype: Any) -> jax.Array:
+    if not jnp.issubdtype(dtype, jnp.floating):
+        return x
+    # XLA would simplify away a cast there and back.
+    return lax.reduce_precision(x, exponent_bits=8, mantissa_bits=jnp.finfo(dtype).nmant)
+
+
+def _compare(got: jax.Array, exact: jax.Array, honest: jax.Array, floor: float) -> _Finding:
+    """`honest` is the reference in f32 with its matmuls rounded: its errors are fair ones."""
+    if jnp.issubdtype(got.dtype, jnp.floating):
+        info = jnp.finfo(got.dtype)
+        relative = max(1.5 * float(info.eps), F32_ERROR)
+        # GPUs may flush f32 subnormals, a range that bf16 shares; f16 keeps its own.
+        underflow = float(info.smallest_subnormal if got.dtype == jnp.float16 else info.tiny)
+    else:
+        relative = underflow = floor = 0.0
+    honest = _round(honest, got.dtype)
+    got, exact, honest = (jnp.atleast_1d(x).astype(jnp.float64) for x in (got, exact, honest))
+
+    def rms(x: jax.Array) -> jax.Array:
+        return jnp.sqrt(jnp.mean(x * x, axis=-1, keepdims=True))
+
+    def share(error: jax.Array, bound: jax.Array) -> jax.Array:
+        return jnp.where(error > 0, error / bound, 0)
+
+    error = jnp.where(jnp.isfinite(got), jnp.maximum(abs(got - exact) - underflow, 0), jnp.inf)
+    fair_error = jnp.maximum(abs(honest - exact) - underflow, 0)
+    scale = rms(exact)
+
+    noise = share(jnp.maximum(fair_error - relative * abs(exact), 0), scale).max()
+    entries = share(error, relative * abs(exact) + (floor + 3 * noise) * scale).ravel()
+    rows, fair_rows = share(rms(error), scale), share(rms(fair_error), scale)
+    base = relative / 3 + floor
+    worst = entries.argmax()
+    return _Finding(
+        entry_share=entries[worst],
+        row_share=share(rows.max(), base + 2 * fair_rows.max()),
+        overall_share=share(rms(rows.ravel()), base + 2 * rms(fair_rows.ravel()))[0],
+        worst_entry=worst,
+        got=got.ravel()[worst],
+        expected=exact.ravel()[worst],
+        reference_is_finite=jnp.isfinite(exact).all() & jnp.isfinite(noise),
+    )

@@ -1,0 +1,60 @@
+"""Describes where and when a run was made."""
+
+import contextlib
+import platform
+import subprocess
+from datetime import UTC, datetime
+from importlib import metadata
+
+from pallasbench.measure.protocol import Ready
+from pallasbench.results.record import Environment
+
+_DISTRIBUTIONS = (
+    "pallasbench",
+    "jax",
+    "jaxlib",
+    "jax-cuda13-plugin",
+    "nvidia-cuda-nvcc",
+    "nvidia-cublas",
+    "cupti-python",
+    "triton",
+    "jax-triton",
+    "torch",
+    "flash-attn-4",
+    "nvidia-cutlass-dsl",
+    "numpy",
+)
+
+
+def describe(ready: Ready, seed: int) -> Environment:
+    commit = _git("rev-parse", "--verify", "HEAD")
+    return Environment(
+        device=ready.target.device,
+        target=ready.target.gpu.model,
+        mode=ready.target.mode.value,
+        driver=ready.driver,
+        timer=ready.timer,
+        versions=versions(),
+        platform=platform.platform(),
+        commit=commit,
+        dirty=bool(_git("status", "--porcelain", "--untracked-files=no")) if commit else None,
+        seed=seed,
+        started=datetime.now(UTC).isoformat(timespec="seconds"),
+    )
+
+
+def versions() -> dict[str, str]:
+    found = {"python": platform.python_version()}
+    for name in _DISTRIBUTIONS:
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            found[name] = metadata.version(name)
+    return found
+
+
+def _git(*args: str) -> str | None:
+    """Asks about the repository that holds the working directory, if git and one are there."""
+    try:
+        done = subprocess.run(["git", *args], capture_output=True, text=True, check=True)
+    except (OSError, subprocess.CalledProcessError):
+        return None
+    return done.stdout.strip()

@@ -1,0 +1,84 @@
+"""Turns what was found about a case into its `Result`."""
+
+import statistics
+from dataclasses import dataclass, replace
+
+from pallasbench.implementation import Case
+from pallasbench.measure.sampling import Series
+from pallasbench.measure.timers import Timer
+from pallasbench.results.record import Evidence, Result, Status
+from pallasbench.results.statistics import estimate
+from pallasbench.toolchain.gpus import PEAKS, Target
+from pallasbench.toolchain.ptx import Build
+
+MAX_REASON_LENGTH = 400
+
+
+@dataclass(frozen=True)
+class Outcome:
+    result: Result
+    ptx: tuple[str, ...] = ()  # The text of each module; the result gets their paths when stored.
+
+
+def new_result(case: Case, target: Target) -> Result:
+    problem = case.problem
+    return Result(
+        task=problem.task.name,
+        level=problem.task.level,
+        category=problem.task.category,
+        impl=case.implementation.name,
+        baseline=case.implementation.baseline,
+        size=problem.size,
+        shape=problem.lengths,
+        dtype=problem.dtype,
+        device=target.device,
+        flops=problem.flops,
+        traffic_bytes=problem.traffic_bytes,
+        status=Status.OK,
+    )
+
+
+def failed(result: Result, status: Status, reason: str) -> Result:
+    reason = " ".join(reason.split())
+    if len(reason) > MAX_REASON_LENGTH:  # Compilers put the cause first, callbacks put it last.
+        reason = f"{reason[: MAX_REASON_LENGTH // 2]} ... {reason[-MAX_REASON_LENGTH // 2 :]}"
+    return replace(result, status=status, reason=reason, evidence=None, tolerance_used=None)
+
+
+def with_build(result: Result, build: Build) -> Result:
+    return replace(
+        result,
+        registers=build.registers,
+        spill_bytes=build.spill_bytes,
+        smem_bytes=build.smem_bytes,
+        instructions=build.instructions,
+        wgmma_serialized=build.wgmma_serialized,
+        fingerprint=build.fingerprint,
+    )
+
+
+def with_time(result: Result, series: Series, timer: Timer) -> Result:
+    time_us = estimate(series.samples_us)
+    peaks = PEAKS.get(result.device)
+    floor_us = peaks and peaks.floor_us(result.flops, result.traffic_bytes, result.dtype)
+    result = replace(
+        result,
+        evidence=Evidence.MEASURED,
+        timer=timer.name,
+        cache=timer.cache,
+        samples_us=series.samples_us,
+        median_us=time_us.median,
+        low_us=time_us.low,
+        high_us=time_us.high,
+        tflops=result.flops / time_us.median / 1e6,
+        gbps=result.traffic_bytes / time_us.median / 1e3,
+        roofline_share=floor_us / time_us.median if floor_us else None,
+    )
+    if not series.clocks:
+        return result
+    return replace(
+        result,
+        throttle_reasons=sorted({name for clock in series.clocks for name in clock.throttles}),
+        throttled_share=statistics.fmean(bool(clock.throttles) for clock in series.clocks),
+        sm_clock_mhz=statistics.median_low(clock.sm_mhz for clock in series.clocks),
+    )

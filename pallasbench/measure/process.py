@@ -1,0 +1,112 @@
+"""The parent's handle on one worker process."""
+
+import contextlib
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import IO, Any
+
+from pallasbench.errors import UsageError
+from pallasbench.measure.protocol import Ready, Refused, Settings
+from pallasbench.toolchain.gpus import Mode
+
+START_TIMEOUT_S = 180
+
+
+class WorkerDied(Exception):
+    """The message says how."""
+
+
+class WorkerProcess:
+    def __init__(self, settings: Settings, log: IO[bytes]) -> None:
+        """Starts the process, whose output is appended to `log`. Call `start` next."""
+        self._settings, self._log = settings, log
+        self._log_start = log.seek(0, os.SEEK_END)
+        # Owned here, since a worker that is killed cannot remove its compiler dumps.
+        self._scratch = tempfile.TemporaryDirectory(
+            prefix="pallasbench-", ignore_cleanup_errors=True
+        )
+        self._connection, theirs = multiprocessing.Pipe()
+        lifeline, self._lifeline = os.pipe()
+        descriptors = (theirs.fileno(), lifeline)
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "pallasbench.measure.worker", *map(str, descriptors)],
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            pass_fds=descriptors,
+            env=_environment(settings.mode) | {"TMPDIR": self._scratch.name},
+            start_new_session=True,  # So that one signal ends all that it has started.
+        )
+        theirs.close()
+        os.close(lifeline)
+
+    def start(self) -> Ready:
+        self.send(self._settings)
+        try:
+            reply = self.receive(START_TIMEOUT_S)
+        except (WorkerDied, TimeoutError) as error:
+            reply = Refused(f"a worker could not start: {error}")
+        if isinstance(reply, Refused):
+            raise UsageError(reply.reason)
+        assert isinstance(reply, Ready)
+        return reply
+
+    def send(self, message: object) -> None:
+        with contextlib.suppress(ConnectionError):  # `receive` then reports the death.
+            self._connection.send(message)
+
+    def receive(self, timeout_s: float) -> Any:
+        deadline = time.monotonic() + timeout_s
+        # A forked child can keep the socket open, so the process itself is watched as well.
+        while not self._connection.poll(min(0.2, max(0.0, deadline - time.monotonic()))):
+            if self._process.poll() is not None and not self._connection.poll():
+                raise WorkerDied(self._cause_of_death())
+            if time.monotonic() >= deadline:
+                raise TimeoutError(f"no answer in {timeout_s:g} s")
+        try:
+            return self._connection.recv()
+        except (EOFError, OSError):
+            raise WorkerDied(self._cause_of_death()) from None
+
+    def kill(self) -> None:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        # A process that is stuck in the GPU driver can outlive even SIGKILL for a while.
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(timeout=5)
+        self._connection.close()
+        os.close(self._lifeline)
+        self._scratch.cleanup()
+
+    def _cause_of_death(self) -> str:
+        try:
+            code = self._process.wait(timeout=5)
+        except subprocess.TimeoutExpired:
+            return "the worker stopped answering"
+        how = f"exited with status {code}"
+        if code < 0:
+            how = f"was killed by {signal.Signals(-code).name}"
+        if code == -signal.SIGKILL:
+            how += ", which is what happens when the host runs out of memory"
+        self._log.seek(max(self._log_start, self._log.seek(0, os.SEEK_END) - 2000))
+        last_lines = self._log.read().decode(errors="replace").strip().splitlines()[-1:]
+        return "; its last output: ".join([f"the worker {how}", *last_lines])
+
+
+def _environment(mode: Mode) -> dict[str, str]:
+    environment = dict(os.environ)
+    # The same code as the parent's, installed or not.
+    environment["PYTHONPATH"] = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
+    environment["PYTHONUNBUFFERED"] = "1"
+    environment["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # Or JAX leaves torch a quarter.
+    environment["JAX_ENABLE_COMPILATION_CACHE"] = "false"  # A cache hit would dump no PTX.
+    environment["TRITON_INTERPRET"] = "1" if mode == Mode.CPU else "0"
+    if mode != Mode.GPU:
+        environment |= {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": ""}
+    return environment

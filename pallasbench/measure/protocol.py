@@ -1,0 +1,55 @@
+"""What the parent process and a worker say to each other."""
+
+from dataclasses import dataclass, field
+
+from pallasbench.catalogue import Sources
+from pallasbench.measure.outcomes import Outcome
+from pallasbench.measure.sampling import Sampling
+from pallasbench.toolchain.gpus import Mode, Target
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """The first message to a worker, which then serves one mode and one GPU for life."""
+
+    mode: Mode
+    gpu: str = "h100"
+    sources: Sources = field(default_factory=Sources)
+    seed: int = 0
+    timer: str | None = None
+    sampling: Sampling | None = field(default_factory=Sampling)  # None: check only.
+    timeout_s: float = 300.0
+
+
+@dataclass(frozen=True)
+class Ready:
+    target: Target
+    timer: str | None
+    driver: str | None
+
+
+@dataclass(frozen=True)
+class Refused:
+    reason: str
+
+
+@dataclass(frozen=True)
+class Group:
+    """Asks for implementations of one problem, which are timed in turns with each other."""
+
+    task: str
+    size: str
+    dtype: str
+    impls: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Working:
+    """From now on, time and any crash are charged to this implementation."""
+
+    impl: str
+
+
+@dataclass(frozen=True)
+class Finished:
+    outcome: Outcome

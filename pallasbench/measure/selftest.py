@@ -1,0 +1,106 @@
+"""Tests the timers against work of known size: copies of a buffer, and of one twice as large."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import IO
+
+import jax.numpy as jnp
+
+from pallasbench import packages
+from pallasbench.catalogue import Catalogue, Sources
+from pallasbench.errors import UsageError
+from pallasbench.implementation import Implementation
+from pallasbench.measure import environment
+from pallasbench.measure.protocol import Settings
+from pallasbench.measure.sampling import Sampling
+from pallasbench.measure.supervisor import Supervisor
+from pallasbench.results.record import Environment, Result
+from pallasbench.task import Operand, Task
+from pallasbench.toolchain.gpus import PEAKS, Mode
+
+LAUNCH_US = 150  # More than a host clock should add to a GPU's time.
+
+_BUFFER = Operand("rows columns")
+TASKS = tuple(
+    Task(
+        name=f"L1/copy_{factor}x",
+        category="copy",
+        reference=jnp.copy,
+        inputs=(_BUFFER,),
+        outputs=(_BUFFER,),
+        sizes={  # 32 MiB and 1 GiB of f32, at least: far more than any cache.
+            "SMALL": {"rows": factor * 2**11, "columns": 2**12},
+            "LARGE": {"rows": factor * 2**16, "columns": 2**12},
+        },
+        flops=lambda rows, columns: 0,
+        independent="rows",
+    )
+    for factor in (1, 2)
+)
+IMPLEMENTATIONS = tuple(Implementation(name="copy", task=t.name, function=jnp.copy) for t in TASKS)
+
+
+@dataclass(frozen=True)
+class Check:
+    timer: str
+    passed: bool
+    finding: str
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    """`timer` is the best that passed, and `copy_gbps` counts bytes read and written under it."""
+
+    environment: Environment
+    checks: list[Check]
+    timer: str | None
+    copy_gbps: float | None
+
+
+def diagnose(mode: Mode, log: IO[bytes]) -> Diagnosis:
+    settings = Settings(
+        mode=mode, sources=Sources((__name__,)), sampling=Sampling(30, 5), timeout_s=60
+    )
+    described, host = _copy(replace(settings, timer="host"), log)
+    copies, checks = {"host": host}, []
+    if mode == Mode.GPU and packages.CUPTI.installed:
+        try:
+            copies["cupti"] = _copy(replace(settings, timer="cupti"), log)[1]
+        except UsageError as error:
+            checks.append(Check("cupti", False, str(error)))
+    checks += judge(copies)
+    trusted = (t for t in reversed(copies) if all(c.passed for c in checks if c.timer == t))
+    timer = next(trusted, None)
+    copy_gbps = copies[timer][-1].gbps if timer else None
+    return Diagnosis(replace(described, timer=timer), checks, timer, copy_gbps)
+
+
+def judge(copies: Mapping[str, list[Result]]) -> list[Check]:
+    """`copies` gives, for each timer, the single copy and the double one."""
+    checks = []
+    for timer, (single, double) in copies.items():
+        if not (single.median_us and double.median_us and double.gbps):
+            checks.append(Check(timer, False, f"a copy failed: {single.reason or double.reason}"))
+            continue
+        ratio = double.median_us / single.median_us
+        slack = 0.7 if double.device == "cpu" else 0.1 if timer == "cupti" else 0.3
+        finding = f"twice the bytes take {ratio:.2f} times as long (2 ± {slack} expected)"
+        checks.append(Check(timer, abs(ratio - 2) <= slack, finding))
+        if peaks := PEAKS.get(double.device):
+            share = double.gbps / peaks.gbps
+            finding = f"a copy moves {double.gbps:,.0f} GB/s, {share:.0%} of the datasheet's rate"
+            checks.append(Check(timer, 0.5 <= share <= 1, f"{finding} (50% to 100% expected)"))
+        if timer != "host" and (host_us := copies["host"][1].median_us):
+            extra_us, slack_us = host_us - double.median_us, 0.03 * double.median_us
+            finding = f"the host clock reads {extra_us:.0f} us more (0 to {LAUNCH_US} expected)"
+            checks.append(Check(timer, -slack_us <= extra_us <= LAUNCH_US + slack_us, finding))
+    return checks
+
+
+def _copy(settings: Settings, log: IO[bytes]) -> tuple[Environment, list[Result]]:
+    catalogue = Catalogue.load(settings.sources)
+    size = "LARGE" if settings.mode == Mode.GPU else "SMALL"
+    cases = [catalogue.case(task.name, "copy", size, "f32") for task in TASKS]
+    with Supervisor(settings, log) as supervisor:
+        results = [outcome.result for case in cases for outcome in supervisor.run([case])]
+        return environment.describe(supervisor.ready, settings.seed), results

@@ -1,0 +1,103 @@
+"""Keeps a worker going, and makes a crash, hang or error cost one case alone."""
+
+import re
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import IO, Self
+
+from pallasbench.implementation import Case
+from pallasbench.measure import outcomes
+from pallasbench.measure.outcomes import Outcome
+from pallasbench.measure.process import WorkerDied, WorkerProcess
+from pallasbench.measure.protocol import Group, Ready, Settings, Working
+from pallasbench.results.record import Status
+
+_OUT_OF_MEMORY = re.compile(r"out.of.memory|RESOURCE_EXHAUSTED|MemoryError|ALLOC_FAILED", re.I)
+
+
+class Supervisor:
+    ready: Ready
+
+    def __init__(self, settings: Settings, log: IO[bytes]) -> None:
+        self._settings, self._log = settings, log
+        self._worker: WorkerProcess | None = None
+
+    def __enter__(self) -> Self:
+        self._current()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._discard()
+
+    def run(
+        self, cases: Sequence[Case], on_turn: Callable[[Case], None] = lambda case: None
+    ) -> Iterator[Outcome]:
+        """One outcome for each case. The cases share a problem, and are timed in turns."""
+        pending = {case.implementation.name: case for case in cases}
+        short_of_memory = []
+        while pending:
+            # After a failure the others start over, so that their times are still interleaved.
+            for outcome in self._attempt(dict(pending), on_turn):
+                result = outcome.result
+                case = pending.pop(result.impl)
+                if result.status == Status.ERROR and _OUT_OF_MEMORY.search(result.reason or ""):
+                    short_of_memory.append(case)
+                else:
+                    yield outcome
+        for case in short_of_memory:  # Earlier cases may have been holding the memory.
+            self._discard()
+            yield from self._attempt({case.implementation.name: case}, on_turn)
+
+    def _attempt(
+        self, cases: dict[str, Case], on_turn: Callable[[Case], None]
+    ) -> Iterator[Outcome]:
+        """Outcomes until every case has one, or one of them has cost the worker."""
+        worker, limit_s = self._current(), self._settings.timeout_s
+        active = next(iter(cases.values()))
+        problem = active.problem
+        worker.send(Group(problem.task.name, problem.size, problem.dtype, tuple(cases)))
+        spent_s: defaultdict[str, float] = defaultdict(float)
+        while cases:
+            name, since = active.implementation.name, time.monotonic()
+            try:
+                if spent_s[name] >= limit_s:
+                    raise TimeoutError
+                message = worker.receive(limit_s - spent_s[name])
+            except (TimeoutError, WorkerDied) as error:
+                self._discard()
+                status, reason = Status.ERROR, str(error)
+                if isinstance(error, TimeoutError):
+                    status, reason = Status.TIMEOUT, f"not finished after {limit_s:g} s"
+                result = outcomes.new_result(active, self.ready.target)
+                yield Outcome(outcomes.failed(result, status, reason))
+                return
+            spent_s[name] += time.monotonic() - since
+            if isinstance(message, Working):
+                active = cases[message.impl]
+                on_turn(active)
+                continue
+            del cases[message.outcome.result.impl]
+            active = next(iter(cases.values()), active)
+            # A CUDA fault poisons a process without killing it.
+            poisoned = message.outcome.result.status == Status.ERROR
+            if poisoned:
+                self._discard()
+            yield message.outcome
+            if poisoned:
+                return
+
+    def _current(self) -> WorkerProcess:
+        if self._worker is None:
+            self._worker = WorkerProcess(self._settings, self._log)
+            try:
+                self.ready = self._worker.start()
+            except BaseException:
+                self._discard()
+                raise
+        return self._worker
+
+    def _discard(self) -> None:
+        worker, self._worker = self._worker, None
+        if worker:
+            worker.kill()

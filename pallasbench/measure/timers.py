@@ -1,0 +1,102 @@
+"""Clocks. Each times whole calls, which return only once their outputs are ready."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from pallasbench.measure.cuda import CudaDevice
+
+
+class Timer(Protocol):
+    name: str
+    cache: str
+
+    def sample_us(self, call: Callable[[], object], count: int) -> list[float]: ...
+
+
+class HostTimer:
+    """The host's clock around a call. On a GPU that includes the launch and the wait."""
+
+    name = "host"
+
+    def __init__(self, device: CudaDevice | None) -> None:
+        self._device = device
+        self.cache = "cold" if device else "warm"
+
+    def sample_us(self, call: Callable[[], object], count: int) -> list[float]:
+        return [self._time_us(call) for _ in range(count)]
+
+    def _time_us(self, call: Callable[[], object]) -> float:
+        if self._device:
+            self._device.flush_l2()
+        start = time.perf_counter_ns()
+        outputs = call()
+        if self._device:
+            self._device.synchronize()
+        end = time.perf_counter_ns()
+        del outputs  # Only now: freeing them is not part of the call.
+        return (end - start) / 1e3
+
+
+@dataclass(frozen=True, order=True)
+class _Activity:
+    start_ns: int
+    end_ns: int
+    is_flush: bool
+
+
+class CuptiTimer:
+    """The GPU's clock, from the first start to the last end of a call's kernels, copies and fills.
+
+    CUPTI sees every stream, so JAX and torch are timed alike.
+    """
+
+    name = "cupti"
+    cache = "cold"
+
+    def __init__(self, device: CudaDevice) -> None:
+        from cupti import cupti
+
+        self._cupti, self._device = cupti, device
+        self._activities: list[_Activity] = []
+        kind = cupti.ActivityKind
+        self._kinds = (kind.CONCURRENT_KERNEL, kind.MEMCPY, kind.MEMSET)
+        cupti.activity_register_callbacks(lambda: (2**20, 0), self._collect)
+        # Tracing stays on: a CUDA graph that is made while it is off may never report its kernels.
+        for traced in self._kinds:
+            cupti.activity_enable(traced)
+
+    def sample_us(self, call: Callable[[], object], count: int) -> list[float]:
+        self._device.synchronize()
+        self._drain()
+        for _ in range(count):
+            self._device.flush_l2()
+            call()
+            self._device.synchronize()
+
+        # The flushes cut the GPU's own timeline into calls, so no host clock has to agree with it.
+        calls: list[list[_Activity]] = []
+        for activity in sorted(self._drain()):
+            if activity.is_flush:
+                calls.append([])
+            elif calls:
+                calls[-1].append(activity)
+        if len(calls) != count:
+            raise RuntimeError(f"CUPTI reported {len(calls)} of {count} calls; use --timer host")
+        if not all(calls):
+            raise RuntimeError("CUPTI saw a call that did no work on the GPU")
+        return [(max(a.end_ns for a in work) - work[0].start_ns) / 1e3 for work in calls]
+
+    def _collect(self, records: list[Any]) -> None:
+        # The records point into a buffer that is freed when this returns.
+        for record in records:
+            if record.kind in self._kinds:
+                is_fill = record.kind == self._cupti.ActivityKind.MEMSET
+                is_flush = is_fill and record.bytes == self._device.flush_bytes
+                self._activities.append(_Activity(record.start, record.end, is_flush))
+
+    def _drain(self) -> list[_Activity]:
+        self._cupti.activity_flush_all(1)  # CUPTI_ACTIVITY_FLAG_FLUSH_FORCED
+        drained, self._activities = self._activities, []
+        return drained

@@ -1,0 +1,101 @@
+"""One case's way through a worker: prepare, check, be timed, check again."""
+
+import dataclasses
+import functools
+import time
+import zlib
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import jax
+
+from pallasbench import packages
+from pallasbench.errors import Unsupported, WrongResult
+from pallasbench.implementation import Case
+from pallasbench.measure import checker, inputs, outcomes
+from pallasbench.measure.outcomes import Outcome
+from pallasbench.results.record import Evidence
+from pallasbench.runtimes.base import Program
+from pallasbench.toolchain.gpus import Mode, Target
+from pallasbench.toolchain.ptx import Build
+
+
+class Trial:
+    """`result` always holds what is known so far, so that a failure keeps the configuration."""
+
+    program: Program
+
+    def __init__(self, case: Case, target: Target, seed: int) -> None:
+        self._case, self._target, self._seed = case, target, seed
+        self._problem = case.problem
+        self._ptx: tuple[str, ...] = ()
+        self._arguments: list[Any] = []
+        self.result = outcomes.new_result(case, target)
+
+    @property
+    def outcome(self) -> Outcome:
+        return Outcome(self.result, self._ptx)
+
+    def compile(self) -> None:
+        runtime, function = self._case.implementation.runtime, self._configured()
+        start = time.perf_counter()
+        self._note(runtime.compile(function, self._problem.inputs, self._target.gpu))
+        compile_s = time.perf_counter() - start
+        self.result = replace(self.result, evidence=Evidence.COMPILED, compile_s=compile_s)
+
+    def prepare_and_check(self) -> None:
+        runtime, function = self._case.implementation.runtime, self._configured()
+        arrays = inputs.draw(self._problem, self._seed)
+        start = time.perf_counter()
+        self.program = runtime.prepare(function, self._problem.inputs, self._target)
+        if self.program.build:
+            self._note(self.program.build)
+        self._arguments = [self.program.from_jax(array) for array in arrays]
+        outputs = self.call()  # Frameworks that compile lazily do it here.
+        if not self.program.interpreted:
+            self.result = replace(self.result, compile_s=time.perf_counter() - start)
+        self._check(outputs, self._seed)
+        on_gpu = self._target.mode == Mode.GPU
+        evidence = Evidence.COMPILED if on_gpu else Evidence.INTERPRETED
+        self.result = replace(self.result, evidence=evidence)
+
+    def call(self) -> Any:
+        return self.program.call(*self._arguments)
+
+    def check_again(self) -> None:
+        """On inputs that no other case has had, so that no memory can already hold the answer."""
+        name = f"{self._seed} {self._problem.task.name} {self._case.implementation.name}"
+        seed = zlib.crc32(name.encode()) >> 1
+        try:
+            self._check(self.call(), self._seed)
+            self._arguments = [self.program.from_jax(x) for x in inputs.draw(self._problem, seed)]
+            self._check(self.call(), seed)
+        except WrongResult as error:
+            raise WrongResult(f"right at first, but on a later call {error}") from None
+
+    def _check(self, outputs: Any, seed: int) -> None:
+        originals = inputs.draw(self._problem, seed)
+        inputs.require_intact([self.program.to_jax(x) for x in self._arguments], originals)
+        arrays = [self.program.to_jax(leaf) for leaf in jax.tree.leaves(outputs)]
+        used = checker.check(self._problem, originals, arrays)
+        self.result = replace(
+            self.result, tolerance_used=max(used, self.result.tolerance_used or 0)
+        )
+
+    def _configured(self) -> Callable[..., Any]:
+        implementation = self._case.implementation
+        reason = packages.first_missing(implementation.runtime.packages(self._target.mode))
+        if not reason and implementation.unsupported:
+            reason = implementation.unsupported(self._problem, self._target)
+        if reason:
+            raise Unsupported(reason)
+        if implementation.configure is None:
+            return implementation.function
+        config = implementation.configure(*self._problem.inputs)
+        self.result = replace(self.result, config=dataclasses.asdict(config))
+        return functools.partial(implementation.function, config=config)
+
+    def _note(self, build: Build) -> None:
+        self.result = outcomes.with_build(self.result, build)
+        self._ptx = tuple(kernel.ptx for kernel in build.kernels)

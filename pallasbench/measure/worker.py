@@ -1,0 +1,110 @@
+"""The worker process: the only one that opens a GPU or runs an implementation."""
+
+import contextlib
+import os
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Sequence
+from multiprocessing.connection import Connection
+
+from pallasbench.catalogue import Catalogue
+from pallasbench.errors import Unsupported, UsageError, WrongResult
+from pallasbench.implementation import Case
+from pallasbench.measure import outcomes, sampling
+from pallasbench.measure.machine import Machine, open_machine
+from pallasbench.measure.protocol import Finished, Group, Ready, Refused, Settings, Working
+from pallasbench.measure.trial import Trial
+from pallasbench.results.record import Status
+from pallasbench.toolchain.gpus import Mode
+
+type Send = Callable[[Working | Finished], None]
+
+
+def run_group(cases: Sequence[Case], machine: Machine, settings: Settings, send: Send) -> None:
+    """Finishes every case, or returns at the first error: the process may then be poisoned."""
+    active: Trial
+
+    def turn_to(trial: Trial) -> None:
+        nonlocal active
+        active = trial
+        send(Working(trial.result.impl))
+
+    def fail(status: Status, reason: str) -> None:
+        active.result = outcomes.failed(active.result, status, reason)
+        send(Finished(active.outcome))
+
+    def passes(trial: Trial, step: Callable[[], None]) -> bool:
+        turn_to(trial)
+        try:
+            step()
+        except Unsupported as error:
+            fail(Status.UNSUPPORTED, str(error))
+        except WrongResult as error:
+            fail(Status.WRONG, str(error))
+        return trial.result.status == Status.OK
+
+    try:
+        runnable = []
+        compiling = settings.mode == Mode.COMPILE
+        for case in cases:
+            trial = Trial(case, machine.target, settings.seed)
+            if not passes(trial, trial.compile if compiling else trial.prepare_and_check):
+                continue
+            if compiling or trial.program.interpreted:
+                send(Finished(trial.outcome))
+            else:
+                runnable.append(trial)
+
+        series: list[sampling.Series] = []
+        if runnable and settings.sampling and machine.timer:
+            series = sampling.interleave(
+                [trial.call for trial in runnable],
+                machine.timer,
+                settings.sampling,
+                on_turn=lambda index: turn_to(runnable[index]),
+                read_clock=machine.clock_state,
+            )
+        for index, trial in enumerate(runnable):
+            if passes(trial, trial.check_again):
+                if series and machine.timer:
+                    trial.result = outcomes.with_time(trial.result, series[index], machine.timer)
+                send(Finished(trial.outcome))
+    except Exception as error:
+        traceback.print_exc()
+        fail(Status.ERROR, f"{type(error).__name__}: {error}")
+
+
+def serve(connection: Connection) -> None:
+    settings: Settings = connection.recv()
+    with contextlib.ExitStack() as stack:
+        try:
+            machine = stack.enter_context(open_machine(settings.mode, settings.gpu, settings.timer))
+            catalogue = Catalogue.load(settings.sources)
+            for candidate in settings.sources.candidates:
+                candidate.load()
+        except UsageError as error:
+            connection.send(Refused(str(error)))
+            return
+        timer = machine.timer.name if machine.timer else None
+        driver = machine.device.driver_version if machine.device else None
+        connection.send(Ready(machine.target, timer, driver))
+        while True:
+            group: Group = connection.recv()
+            cases = [catalogue.case(group.task, i, group.size, group.dtype) for i in group.impls]
+            run_group(cases, machine, settings, connection.send)
+
+
+def _die_with_parent(lifeline: int) -> None:
+    """The parent holds the other end of `lifeline`, which closes even if it is killed outright."""
+    os.read(lifeline, 1)
+    os.killpg(0, signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    socket, lifeline = map(int, sys.argv[1:])
+    for descriptor in (socket, lifeline):
+        os.set_inheritable(descriptor, False)
+    threading.Thread(target=_die_with_parent, args=(lifeline,), daemon=True).start()
+    serve(Connection(socket))

@@ -1,0 +1,1 @@
+"""Showing runs to people. Nothing here imports JAX."""

@@ -1,0 +1,1 @@
+"""The Run record and its exports. Nothing here imports JAX."""

@@ -1,0 +1,185 @@
+"""The Run record, which is stored as run.json. docs/formats.md describes every field."""
+
+import json
+from dataclasses import asdict, dataclass, field, fields
+from enum import StrEnum
+from pathlib import Path
+from typing import Any
+
+from pallasbench.errors import UsageError
+from pallasbench.results.files import write_json
+
+FORMAT = 1
+MAX_FILE_BYTES = 256 * 2**20
+
+
+class Status(StrEnum):
+    OK = "ok"
+    WRONG = "wrong"
+    ERROR = "error"
+    TIMEOUT = "timeout"
+    UNSUPPORTED = "unsupported"
+
+
+class Evidence(StrEnum):
+    INTERPRETED = "interpreted"
+    COMPILED = "compiled"
+    MEASURED = "measured"
+
+
+class Verdict(StrEnum):
+    FASTER = "faster"
+    SLOWER = "slower"
+    SAME = "same"
+    CANNOT_TELL = "cannot tell"
+
+
+@dataclass(frozen=True)
+class Speedup:
+    """A baseline's median over this result's, with the extremes that their intervals allow."""
+
+    baseline: str
+    ratio: float
+    low: float
+    high: float
+    verdict: Verdict
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    task: str
+    level: int
+    category: str
+    impl: str
+    baseline: bool
+    size: str
+    shape: dict[str, int]
+    dtype: str
+    device: str
+    ranks: int = 1
+    flops: int
+    traffic_bytes: int
+    config: dict[str, Any] | None = None
+
+    status: Status
+    reason: str | None = None
+    evidence: Evidence | None = None
+    tolerance_used: float | None = None
+
+    timer: str | None = None
+    cache: str | None = None
+    compile_s: float | None = None
+    median_us: float | None = None
+    low_us: float | None = None
+    high_us: float | None = None
+    tflops: float | None = None
+    gbps: float | None = None
+    roofline_share: float | None = None
+    speedups: list[Speedup] = field(default_factory=list)  # Over the fastest baseline first.
+    throttle_reasons: list[str] | None = None
+    throttled_share: float | None = None
+    sm_clock_mhz: int | None = None
+
+    registers: int | None = None
+    spill_bytes: int | None = None
+    smem_bytes: int | None = None
+    instructions: dict[str, int] | None = None
+    wgmma_serialized: bool | None = None
+    fingerprint: str | None = None
+    ptx: list[str] = field(default_factory=list)
+
+    samples_us: list[float] = field(default_factory=list)
+
+    @property
+    def failed(self) -> bool:
+        return self.status not in (Status.OK, Status.UNSUPPORTED)
+
+    @property
+    def spread_us(self) -> float | None:
+        """How far the interval reaches from the median, on its longer side."""
+        if self.median_us is None or self.low_us is None or self.high_us is None:
+            return None
+        return max(self.high_us - self.median_us, self.median_us - self.low_us)
+
+    @property
+    def timed(self) -> bool:
+        return self.status == Status.OK and self.median_us is not None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Environment:
+    device: str
+    target: str  # The GPU model whose kernels were run, interpreted or compiled.
+    mode: str
+    driver: str | None
+    timer: str | None
+    versions: dict[str, str]
+    platform: str
+    commit: str | None
+    dirty: bool | None
+    seed: int
+    started: str
+
+
+@dataclass(frozen=True)
+class FastP:
+    """The share of an implementation's tasks on which it is right and over p times the best."""
+
+    impl: str
+    p: float
+    share: float
+    tasks: int
+
+
+@dataclass(frozen=True)
+class Run:
+    environment: Environment
+    results: list[Result]
+    fast_p: list[FastP]
+    complete: bool
+
+    @property
+    def failed(self) -> bool:
+        return any(result.failed for result in self.results)
+
+    def to_json(self) -> dict[str, Any]:
+        return {"format": FORMAT, **asdict(self)}
+
+    def write(self, path: Path) -> None:
+        write_json(path, self.to_json())
+
+    @classmethod
+    def read(cls, path: Path) -> "Run":
+        """Keys that a later version added within the same format are passed over."""
+        try:
+            if path.stat().st_size > MAX_FILE_BYTES:
+                raise UsageError(f"{path} is larger than the {MAX_FILE_BYTES >> 20} MiB limit")
+            data = json.loads(path.read_bytes())
+            if data["format"] != FORMAT:
+                raise UsageError(
+                    f"{path} has format {data['format']!r}; this version reads {FORMAT}"
+                )
+            return cls(
+                _build(Environment, data["environment"]),
+                [_read_result(result) for result in data["results"]],
+                [_build(FastP, entry) for entry in data["fast_p"]],
+                data["complete"],
+            )
+        except OSError as error:
+            raise UsageError(f"cannot read {path}: {error.strerror}") from None
+        except KeyError as error:
+            raise UsageError(f"{path} is not a run.json: it lacks {error}") from None
+        except (ValueError, TypeError) as error:
+            raise UsageError(f"{path} is not a run.json: {error}") from None
+
+
+def _read_result(data: dict[str, Any]) -> Result:
+    speedups = [_build(Speedup, s | {"verdict": Verdict(s["verdict"])}) for s in data["speedups"]]
+    evidence = data["evidence"] and Evidence(data["evidence"])
+    parsed = {"status": Status(data["status"]), "evidence": evidence, "speedups": speedups}
+    return _build(Result, data | parsed)
+
+
+def _build[T](record: type[T], data: dict[str, Any]) -> T:
+    names = [f.name for f in fields(record)]  # type: ignore[arg-type]
+    return record(**{name: data[name] for name in names if name in data})

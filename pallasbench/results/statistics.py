@@ -1,0 +1,82 @@
+"""Medians with intervals, speed-ups and fast_p."""
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from scipy.special import bdtr
+
+from pallasbench.results.record import FastP, Result, Speedup, Verdict
+
+FEWEST_SAMPLES = 6  # With fewer, not even the extremes enclose the median with 95% confidence.
+SHORTEST_HOST_TIMED_US = 100  # Below this, a host clock mostly times the launch, not the GPU.
+FAST_P = (0.0, 0.9, 1.0, 1.5, 2.0)
+
+
+@dataclass(frozen=True)
+class Estimate:
+    median: float
+    low: float
+    high: float
+
+    @property
+    def uncertainty(self) -> float:
+        return max(self.high - self.median, self.median - self.low) / self.median
+
+
+def estimate(samples: Sequence[float]) -> Estimate:
+    """The median, and its 95% interval from order statistics, which assumes no distribution."""
+    ordered, count = sorted(samples), len(samples)
+    outside = max(0, int((bdtr(range(count // 2), count, 0.5) <= 0.025).sum()) - 1)
+    return Estimate(statistics.median(ordered), ordered[outside], ordered[count - 1 - outside])
+
+
+def too_short_to_compare(result: Result) -> bool:
+    by_host = result.timer == "host" and result.device != "cpu"
+    return by_host and (result.median_us or 0) < SHORTEST_HOST_TIMED_US
+
+
+def speedup(result: Result, baseline: Result) -> Speedup | None:
+    """None unless both were timed under the same conditions, by a clock that can tell."""
+    if not (result.timed and baseline.timed) or _conditions(result) != _conditions(baseline):
+        return None
+    if too_short_to_compare(result) or too_short_to_compare(baseline):
+        return None
+    ours, theirs = estimate(result.samples_us), estimate(baseline.samples_us)
+    low, high = theirs.low / ours.high, theirs.high / ours.low
+    if any(
+        r.throttled_share == 1 or len(r.samples_us) < FEWEST_SAMPLES for r in (result, baseline)
+    ):
+        verdict = Verdict.CANNOT_TELL
+    else:
+        verdict = Verdict.FASTER if low > 1 else Verdict.SLOWER if high < 1 else Verdict.SAME
+    return Speedup(baseline.impl, theirs.median / ours.median, low, high, verdict)
+
+
+def with_speedups(results: Sequence[Result]) -> list[Result]:
+    """Each result with its speed-up over every other baseline among `results`."""
+
+    def over_baselines(result: Result) -> list[Speedup]:
+        found = (speedup(result, r) for r in results if r.baseline and r is not result)
+        return sorted(filter(None, found), key=lambda s: s.ratio)
+
+    return [replace(result, speedups=over_baselines(result)) for result in results]
+
+
+def fast_p(results: Sequence[Result]) -> list[FastP]:
+    """For each implementation that is not a baseline, and has a speed-up on at least one task.
+
+    A task on which it failed or is unsupported counts against it. One on which it is right but has
+    nothing to be compared with is left out.
+    """
+    scores = []
+    for impl in dict.fromkeys(r.impl for r in results if r.speedups and not r.baseline):
+        judged = [r for r in results if r.impl == impl and (r.speedups or r.status != "ok")]
+        for p in FAST_P:
+            wins = sum(r.speedups[0].ratio > p for r in judged if r.speedups)
+            scores.append(FastP(impl, p, wins / len(judged), len(judged)))
+    return scores
+
+
+def _conditions(r: Result) -> tuple[object, ...]:
+    return r.task, r.shape, r.dtype, r.ranks, r.device, r.timer, r.cache

@@ -1,0 +1,1 @@
+"""How functions of each framework are prepared, called, interpreted and compiled."""

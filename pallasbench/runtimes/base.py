@@ -1,0 +1,39 @@
+"""What the harness asks of a framework."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import jax
+
+from pallasbench.packages import Package
+from pallasbench.toolchain.gpus import Gpu, Mode, Target
+from pallasbench.toolchain.ptx import Build
+
+type Specs = Sequence[jax.ShapeDtypeStruct]
+
+
+@dataclass(frozen=True)
+class Program:
+    """A function made ready to run here.
+
+    `call` returns only once every output is ready. It takes and gives the framework's own arrays;
+    `from_jax` and `to_jax` convert them, outside any timed span.
+    """
+
+    call: Callable[..., Any]
+    from_jax: Callable[[jax.Array], Any] = lambda array: array
+    to_jax: Callable[[Any], jax.Array] = lambda array: array
+    interpreted: bool = False
+    build: Build | None = None
+
+
+class Runtime(Protocol):
+    def packages(self, mode: Mode) -> Sequence[Package]:
+        """What must be installed. This is asked before any of it is imported."""
+
+    def prepare(self, function: Callable[..., Any], inputs: Specs, target: Target) -> Program:
+        """Readies `function` for the GPU, the CPU or an interpreter, or raises `Unsupported`."""
+
+    def compile(self, function: Callable[..., Any], inputs: Specs, gpu: Gpu) -> Build:
+        """Builds what `gpu` would run, with no GPU at hand, or raises `Unsupported`."""

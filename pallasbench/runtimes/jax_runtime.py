@@ -1,0 +1,45 @@
+"""JAX functions, with or without Pallas kernels in them."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from pallasbench.packages import Package
+from pallasbench.runtimes.base import Program, Specs
+from pallasbench.toolchain import deviceless, jaxprs, mosaic_interpreter, xla_build
+from pallasbench.toolchain.gpus import Gpu, Mode, Target
+from pallasbench.toolchain.ptx import Build
+
+
+class JaxRuntime:
+    def packages(self, mode: Mode) -> Sequence[Package]:
+        return ()
+
+    def prepare(self, function: Callable[..., Any], inputs: Specs, target: Target) -> Program:
+        traced = trace(function, inputs)
+        if target.mode == Mode.GPU:
+            executable, build = xla_build.compile_traced(traced)
+            return Program(blocking(executable), build=build)
+        if jaxprs.holds_pallas(traced.jaxpr):
+            return Program(mosaic_interpreter.interpreted(function), interpreted=True)
+        return Program(blocking(traced.lower().compile()))
+
+    def compile(self, function: Callable[..., Any], inputs: Specs, gpu: Gpu) -> Build:
+        return xla_build.compile_traced(trace(function, deviceless.place(inputs, gpu)))[1]
+
+
+def trace(function: Callable[..., Any], inputs: Specs) -> Any:
+    """Traces from shapes alone, so that no input can be folded into the program as a constant."""
+
+    def program(*args: jax.Array) -> Any:  # A new function, so that JAX's caches start empty.
+        return function(*args)
+
+    return jax.jit(program, keep_unused=True).trace(*inputs)
+
+
+def blocking(executable: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *args: jax.block_until_ready(executable(*args))
+
+
+JAX = JaxRuntime()

@@ -1,0 +1,96 @@
+"""What is computed: a `Task`, and the `Problem` that it becomes at one size and dtype."""
+
+import math
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+DTYPES = {"bf16": "bfloat16", "f16": "float16", "f32": "float32"}
+
+type Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Operand:
+    """An input or output. `axes` names its dimensions, as in "rows columns".
+
+    `draw(key, shape)` gives an input's values, which are then rounded to its dtype. That is the
+    case's dtype, unless `dtype` fixes it.
+    """
+
+    axes: str
+    draw: Callable[[jax.Array, Shape], jax.Array] = jax.random.normal
+    dtype: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Task:
+    """A computation, apart from any way of doing it.
+
+    Attributes:
+        name: The level and a name, as in "L1/softmax".
+        reference: The formula, in plain JAX. The checker calls it on f64 and on f32 arrays.
+        sizes: For SMALL, MEDIUM and LARGE, the length of every axis.
+        flops: Useful operations, from the axis lengths as keywords.
+        independent: Axes along which the reference can be evaluated a slice at a time.
+        cancels: False if no output is a difference of larger terms. Every entry, however small,
+            is then held to a relative tolerance.
+    """
+
+    name: str
+    category: str
+    reference: Callable[..., Any]
+    inputs: tuple[Operand, ...]
+    outputs: tuple[Operand, ...]
+    sizes: Mapping[str, Mapping[str, int]]
+    flops: Callable[..., int]
+    independent: str = ""
+    cancels: bool = True
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"L[123]/\w+", self.name, re.ASCII):
+            raise ValueError(f"a task's name must look like 'L1/softmax'; got {self.name!r}")
+        used = " ".join([self.independent, *(x.axes for x in (*self.inputs, *self.outputs))])
+        for size, lengths in self.sizes.items():
+            if missing := sorted(set(used.split()) - set(lengths)):
+                raise ValueError(f"{self.name} gives no length for {', '.join(missing)} at {size}")
+
+    @property
+    def level(self) -> int:
+        return int(self.name[1])
+
+
+@dataclass(frozen=True)
+class Problem:
+    task: Task
+    size: str
+    dtype: str
+
+    @property
+    def lengths(self) -> dict[str, int]:
+        return dict(self.task.sizes[self.size])
+
+    @property
+    def inputs(self) -> list[jax.ShapeDtypeStruct]:
+        return [self._spec(operand) for operand in self.task.inputs]
+
+    @property
+    def outputs(self) -> list[jax.ShapeDtypeStruct]:
+        return [self._spec(operand) for operand in self.task.outputs]
+
+    @property
+    def flops(self) -> int:
+        return self.task.flops(**self.lengths)
+
+    @property
+    def traffic_bytes(self) -> int:
+        """The least that memory must move: every input read once, every output written once."""
+        return sum(math.prod(x.shape) * x.dtype.itemsize for x in (*self.inputs, *self.outputs))
+
+    def _spec(self, operand: Operand) -> jax.ShapeDtypeStruct:
+        shape = tuple(self.lengths[axis] for axis in operand.axes.split())
+        return jax.ShapeDtypeStruct(shape, jnp.dtype(operand.dtype or DTYPES[self.dtype]))

@@ -1,0 +1,53 @@
+"""Attention, over (batch, length, heads, head_dim)."""
+
+import jax
+import jax.numpy as jnp
+
+from pallasbench.task import Operand, Task
+from pallasbench.tasks.models import MODELS
+from pallasbench.tasks.rowwise import softmax
+
+_TOKENS = 8192
+
+
+def attention(q: jax.Array, k: jax.Array, v: jax.Array, *, causal: bool = False) -> jax.Array:
+    scores = jnp.einsum("bqhd,bkhd->bhqk", q, k) / q.shape[-1] ** 0.5
+    if causal:
+        queries, keys = scores.shape[-2:]
+        scores = jnp.where(jnp.tri(queries, keys, keys - queries, dtype=bool), scores, -jnp.inf)
+    return jnp.einsum("bhqk,bkhd->bqhd", softmax(scores), v)
+
+
+def attention_flops(
+    batch: int, queries: int, keys: int, heads: int, head_dim: int, *, causal: bool = False
+) -> int:
+    """The two matmuls. A causal mask is aligned to the last row, and its diagonal counts half."""
+    twice_the_pairs = 2 * queries * keys
+    if causal:
+        seeing = min(queries, keys)  # Any rows before these see no key at all.
+        twice_the_pairs = seeing * (2 * keys - seeing)
+    return 2 * batch * heads * twice_the_pairs * head_dim
+
+
+def lengths(batch: int, queries: int, keys: int, heads: int, head_dim: int) -> dict[str, int]:
+    return {"batch": batch, "queries": queries, "keys": keys, "heads": heads, "head_dim": head_dim}
+
+
+_QUERIES, _KEYS = Operand("batch queries heads head_dim"), Operand("batch keys heads head_dim")
+
+FLASH_ATTENTION = Task(
+    name="L3/flash_attention",
+    category="attention",
+    reference=attention,
+    inputs=(_QUERIES, _KEYS, _KEYS),
+    outputs=(_QUERIES,),
+    sizes={"SMALL": lengths(1, 256, 384, 3, 128)}
+    | {
+        size: lengths(_TOKENS // m.context, m.context, m.context, m.heads, m.head_dim)
+        for size, m in MODELS.items()
+    },
+    flops=attention_flops,
+    independent="batch heads queries",
+)
+
+TASKS = (FLASH_ATTENTION,)

@@ -1,0 +1,1 @@
+"""GPU facts, interpreters and compilers: the only users of JAX's and Triton's private names."""

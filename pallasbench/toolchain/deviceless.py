@@ -1,0 +1,63 @@
+"""Makes JAX trace, lower and compile for a GPU that is not there."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+from unittest import mock
+
+import jax
+from jax.experimental import topologies
+from jax.experimental.mosaic.gpu import core as mosaic_core
+
+from pallasbench.toolchain.gpus import Gpu
+
+
+@contextlib.contextmanager
+def compiling_for(gpu: Gpu) -> Iterator[None]:
+    """Mosaic GPU keeps the first architecture that it sees: use one GPU in a process."""
+    with (
+        mock.patch("jax.extend.backend.get_default_device", lambda: _device(gpu)),
+        mosaic_core.artificial_shared_memory_limit(gpu.smem_bytes),
+    ):
+        yield
+
+
+def place(specs: Sequence[jax.ShapeDtypeStruct], gpu: Gpu) -> list[jax.ShapeDtypeStruct]:
+    """Arguments that make `jit` lower for `gpu`."""
+    sharding = jax.NamedSharding(jax.sharding.Mesh([_device(gpu)], ("gpu",)), jax.P())
+    return [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding) for x in specs]
+
+
+@functools.cache
+def _device(gpu: Gpu) -> Any:
+    # The clock, bandwidth and L2 size only steer XLA's cost model, and are those of no one card.
+    features = "feature_extension: ACCELERATED_FEATURES" if gpu.major >= 9 else ""
+    description = f"""
+        platform_name: "CUDA"
+        device_description_str: "{gpu.model}"
+        gpu_device_info {{
+            cuda_compute_capability {{ major: {gpu.major} minor: {gpu.minor} {features} }}
+            core_count: {gpu.sms}
+            device_memory_size: {gpu.memory_bytes}
+            shared_memory_per_block: {48 * 1024}
+            shared_memory_per_block_optin: {gpu.smem_bytes}
+            shared_memory_per_core: {gpu.smem_bytes + 1024}
+            registers_per_block_limit: 65536
+            registers_per_core_limit: 65536
+            threads_per_warp: 32
+            threads_per_block_limit: 1024
+            threads_per_core_limit: 2048
+            fpus_per_core: 128
+            block_dim_limit_x: {2**31 - 1}
+            block_dim_limit_y: 65535
+            block_dim_limit_z: 65535
+            clock_rate_ghz: 1.7
+            memory_bandwidth: {3 * 10**12}
+            l2_cache_size: {50 * 2**20}
+        }}
+    """
+    topology = topologies.get_topology_desc(
+        platform="cuda", target_config=description, topology="1x1x1"
+    )
+    return topology.devices[0]
