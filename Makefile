@@ -3,6 +3,8 @@
 VENV ?= .venv
 CONSTRAINTS ?= constraints.txt
 UV := .venv-uv/bin/uv
+# Every worker imports JAX afresh, which is slow without bytecode.
+INSTALL := $(UV) pip install --quiet --compile-bytecode
 OLDEST := .venv-oldest
 HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && echo yes)
 BENCH_EXTRA := $(if $(HAS_GPU),gpu,triton)
@@ -41,11 +43,11 @@ $(VENV)/bin/python $(OLDEST)/bin/python: | $(UV)
 	PYENV_VERSION=3.12 $(UV) venv --quiet --seed --allow-existing --python 3.12 $(@:/bin/python=)
 
 $(VENV)/.has-%: pyproject.toml $(CONSTRAINTS) | $(VENV)/bin/python $(UV)
-	$(UV) pip install --quiet --python $(VENV) -c $(CONSTRAINTS) -e '.[$*]'
+	$(INSTALL) --python $(VENV) -c $(CONSTRAINTS) -e '.[$*]'
 	touch $@
 
 $(OLDEST)/.ready: pyproject.toml constraints-oldest.txt | $(OLDEST)/bin/python $(UV)
 	grep -vE '^(jax.*|nvidia-(cuda-(crt|nvcc)|nvvm))==' constraints.txt > $(OLDEST)/shared.txt
-	$(UV) pip install --quiet --python $(OLDEST) -c constraints-oldest.txt -c $(OLDEST)/shared.txt \
+	$(INSTALL) --python $(OLDEST) -c constraints-oldest.txt -c $(OLDEST)/shared.txt \
 		-r pyproject.toml --extra compile
 	touch $@

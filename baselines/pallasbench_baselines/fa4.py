@@ -4,7 +4,9 @@ import os
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
+from unittest import mock
 
 from pallasbench import Implementation, packages
 from pallasbench.runtimes.base import Program, Specs
@@ -39,7 +41,9 @@ class Fa4Runtime:
         import torch
         from torch._subclasses.fake_tensor import FakeTensorMode
 
-        with FakeTensorMode():
+        # On Blackwell, FA4 asks the driver for the number of SMs.
+        hardware = SimpleNamespace(get_device_multiprocessor_count=lambda: gpu.sms)
+        with FakeTensorMode(), mock.patch("cutlass.utils.HardwareInfo", lambda: hardware):
             dtypes = [getattr(torch, x.dtype.name) for x in inputs]
             pairs = zip(inputs, dtypes, strict=True)
             function(*(torch.empty(x.shape, dtype=dtype, device="cuda") for x, dtype in pairs))

@@ -27,7 +27,8 @@ from pallasbench.results.recorder import Recorder
 from pallasbench.results.statistics import too_short_to_compare
 from pallasbench.toolchain.gpus import Mode
 
-CASE_TIMEOUT_S = 60
+CHECK_TIMEOUT_S = 30  # Short, so that a family that hangs leaves time for the others.
+SPEED_TIMEOUT_S = 120
 _SOURCES = Sources((*Sources().modules, "pallasbench.edge_suite"))
 
 
@@ -46,9 +47,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument(
         "--budget",
         type=options.seconds,
-        default=400.0,
+        default=450.0,
         metavar="SECONDS",
-        help="start no task after this long (default: 400)",
+        help="stop after this long (default: 450)",
     )
     parser.set_defaults(command=_check)
     return dispatch(parser, argv)
@@ -79,17 +80,24 @@ def _check(args: argparse.Namespace) -> int:
 
 def _stages(mode: Mode, tasks: Sequence[str]) -> list[_Stage]:
     catalogue = Catalogue.load(_SOURCES)
-    settings = Settings(mode=mode, sources=_SOURCES, timeout_s=CASE_TIMEOUT_S)
+    settings = Settings(mode=mode, sources=_SOURCES, timeout_s=SPEED_TIMEOUT_S)
     small = catalogue.select(Selection(size="SMALL", tasks=tasks))
     kernels = [case for case in small if not case.implementation.baseline]
     benchmarked = [case for case in small if "LARGE" in case.problem.task.sizes]
     large = [replace(case, problem=replace(case.problem, size="LARGE")) for case in benchmarked]
 
-    stages = [_Stage("correctness.json", kernels, replace(settings, sampling=None))]
+    # If time runs out, the kernels that take the most tuning should be the ones that were timed.
+    large.sort(key=lambda case: -case.problem.flops)
+
+    checking = replace(settings, sampling=None)
     if mode == Mode.GPU:
-        return [*stages, _Stage("run.json", large, settings)]
+        checking = replace(checking, timeout_s=CHECK_TIMEOUT_S)
+        return [_Stage("correctness.json", kernels, checking), _Stage("run.json", large, settings)]
     baselines = [case for case in benchmarked if case.implementation.baseline]
-    stages.append(_Stage("run.json", baselines, settings))
+    stages = [
+        _Stage("correctness.json", kernels, checking),
+        _Stage("run.json", baselines, settings),
+    ]
     if packages.CUDA_PLUGIN.installed:
         stages.append(_Stage("compile.json", large, replace(settings, mode=Mode.COMPILE)))
     return stages

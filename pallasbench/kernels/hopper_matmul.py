@@ -70,7 +70,7 @@ def matmul(
     """`epilogue(a @ b)` for (M, K) by (K, N). The epilogue is elementwise, on the f32 sums."""
     _validate_operands(a, b)
     config = config or MatmulConfig.choose(a, b)
-    _validate_config(config)
+    _validate_config(config, b.shape[1])
     (m, k), n, tile_n = a.shape, b.shape[1], config.tile_n
     k_steps = k // TILE_K
     tile_grid = (pl.cdiv(m, TILE_M * config.cluster), pl.cdiv(n, tile_n))
@@ -195,10 +195,13 @@ def _validate_operands(a: jax.Array, b: jax.Array) -> None:
         )
 
 
-def _validate_config(config: MatmulConfig) -> None:
+def _validate_config(config: MatmulConfig, n: int) -> None:
     if config.tile_n not in (64, 128, 192, 256) or config.cluster not in (1, 2) or config.band < 1:
         raise Unsupported(
             f"matmul needs tile_n 64, 128, 192 or 256, cluster 1 or 2, and band >= 1; got {config}"
         )
+    # When N is one strip wide, Mosaic drops the TMA index that would clip the strips beyond it.
+    if config.tile_n > n:
+        raise Unsupported(f"matmul needs tile_n to be at most N, which is {n}; got {config}")
     if not 2 <= config.stages <= (most := _most_stages(config.tile_n)):
         raise Unsupported(f"matmul has room for 2 to {most} stages; got {config}")

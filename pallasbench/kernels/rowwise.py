@@ -10,7 +10,7 @@ for cross-warp reductions, a race that its interpreter cannot see.
 
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any
 
@@ -86,9 +86,11 @@ class RowConfig:
         lean = x.dtype.itemsize == 2 and packed
         resident = (16384 if lean else 8192) // (2 if len(others) > 1 else 1)
         config = cls(resident, chunk=resident // 2, park_in_smem=True)
-        parked_bytes = config.chunks(columns) * config.chunk * x.dtype.itemsize
-        fits = parked_bytes <= current_device().smem_bytes - SMEM_RESERVED_BYTES
-        return cls(config.resident, config.chunk, park_in_smem=fits)
+        return replace(config, park_in_smem=config.can_park(x))
+
+    def can_park(self, x: Any) -> bool:
+        parked_bytes = self.chunks(x.shape[-1]) * self.chunk * x.dtype.itemsize
+        return parked_bytes <= current_device().smem_bytes - SMEM_RESERVED_BYTES
 
     def chunks(self, columns: int) -> int:
         return pl.cdiv(max(0, columns - self.resident), self.chunk)
@@ -102,6 +104,8 @@ def rowwise(
     config = config or RowConfig.choose(x, *others)
     if config.chunk < 1024 or config.chunk % 1024 or config.resident < config.chunk:
         raise Unsupported(f"chunk must be a multiple of 1024, and at most resident; got {config}")
+    if config.park_in_smem and not config.can_park(x):
+        raise Unsupported(f"a row of {x.shape[-1]} does not fit in shared memory; got {config}")
     columns = x.shape[-1]
     rows = x.size // columns
     vector = aligned_vector(x.dtype, columns)

@@ -19,6 +19,9 @@ F32_ERROR = 2**-16  # Room for f32 arithmetic with approximate exp, rsqrt and ta
 F32_MATMUL_ERROR = 2**-14  # Room for long f32 sums, and well below the error of TF32.
 TENSOR_CORE_ERROR = 2**-11  # Tensor cores truncate their running sums.
 
+# On a GPU, plain cuBLAS calls compile far sooner than a search among generated matmuls.
+_QUICK_COMPILE = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
+
 
 class _Finding(NamedTuple):
     """For one slice of one output. Each share is an error over its bound, and must not pass 1."""
@@ -134,7 +137,7 @@ def _plan(problem: Problem, slice_elements: int) -> tuple[dict[str, int], Callab
         triples = zip(cut(task.outputs, outputs), exact, honest, strict=True)
         return [_compare(*triple, floor) for triple in triples]
 
-    return steps, jax.jit(compare)
+    return steps, jax.jit(compare, compiler_options=_QUICK_COMPILE)
 
 
 def _widen(arrays: Sequence[jax.Array], dtype: Any) -> list[jax.Array]:

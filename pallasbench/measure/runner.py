@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import time
 from collections.abc import Sequence
 from typing import IO, Protocol
 
@@ -10,7 +9,7 @@ from pallasbench.errors import UsageError
 from pallasbench.implementation import Case
 from pallasbench.measure import environment
 from pallasbench.measure.protocol import Settings
-from pallasbench.measure.supervisor import Supervisor
+from pallasbench.measure.supervisor import OutOfTime, Supervisor
 from pallasbench.results.record import Environment, Result, Run
 from pallasbench.results.recorder import Recorder
 
@@ -34,11 +33,11 @@ def execute(
     log: IO[bytes],
     deadline: float = math.inf,
 ) -> Run:
-    """Saves after every case, and again if interrupted. No task starts after `deadline`."""
+    """Saves after every case, and again if interrupted. At `deadline`, it stops short."""
     kept = [(result.task, result.impl) for result in recorder.results]
     planned = [*kept, *((case.problem.task.name, case.implementation.name) for case in cases)]
     position = {key: index for index, key in enumerate(planned)}
-    with Supervisor(settings, log) as supervisor:
+    with Supervisor(settings, log, deadline) as supervisor:
         described = environment.describe(supervisor.ready, settings.seed)
         observer.begin(described, len(cases))
 
@@ -48,13 +47,13 @@ def execute(
         try:
             recorder.save(described, complete=False)
             for _, group in itertools.groupby(cases, key=lambda case: case.problem):
-                if time.monotonic() > deadline:
-                    break
                 for outcome in supervisor.run(list(group), on_turn):
                     recorder.add(outcome.result, outcome.ptx)
                     recorder.results.sort(key=lambda result: position[result.task, result.impl])
                     recorder.save(described, complete=False)
                     observer.finished(outcome.result)
+        except OutOfTime:
+            pass
         finally:
             run = recorder.save(described, complete=len(recorder.results) == len(planned))
     return run

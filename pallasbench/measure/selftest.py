@@ -18,8 +18,6 @@ from pallasbench.results.record import Environment, Result
 from pallasbench.task import Operand, Task
 from pallasbench.toolchain.gpus import PEAKS, Mode
 
-LAUNCH_US = 150  # More than a host clock should add to a GPU's time.
-
 _BUFFER = Operand("rows columns")
 TASKS = tuple(
     Task(
@@ -91,9 +89,10 @@ def judge(copies: Mapping[str, list[Result]]) -> list[Check]:
             finding = f"a copy moves {double.gbps:,.0f} GB/s, {share:.0%} of the datasheet's rate"
             checks.append(Check(timer, 0.5 <= share <= 1, f"{finding} (50% to 100% expected)"))
         if timer != "host" and (host_us := copies["host"][1].median_us):
-            extra_us, slack_us = host_us - double.median_us, 0.03 * double.median_us
-            finding = f"the host clock reads {extra_us:.0f} us more (0 to {LAUNCH_US} expected)"
-            checks.append(Check(timer, -slack_us <= extra_us <= LAUNCH_US + slack_us, finding))
+            # How much more depends on the host, so only reading less counts against CUPTI.
+            extra_us = host_us - double.median_us
+            finding = f"the host clock reads {extra_us:+.0f} us beside it (no less expected)"
+            checks.append(Check(timer, extra_us >= -0.03 * double.median_us, finding))
     return checks
 
 

@@ -1,5 +1,6 @@
 """Keeps a worker going, and makes a crash, hang or error cost one case alone."""
 
+import math
 import re
 import time
 from collections import defaultdict
@@ -16,11 +17,16 @@ from pallasbench.results.record import Status
 _OUT_OF_MEMORY = re.compile(r"out.of.memory|RESOURCE_EXHAUSTED|MemoryError|ALLOC_FAILED", re.I)
 
 
+class OutOfTime(Exception):
+    """The run's own time is up, which is no finding against the case in hand."""
+
+
 class Supervisor:
     ready: Ready
 
-    def __init__(self, settings: Settings, log: IO[bytes]) -> None:
-        self._settings, self._log = settings, log
+    def __init__(self, settings: Settings, log: IO[bytes], deadline: float = math.inf) -> None:
+        """`run` raises `OutOfTime` once `time.monotonic()` passes `deadline`."""
+        self._settings, self._log, self._deadline = settings, log, deadline
         self._worker: WorkerProcess | None = None
 
     def __enter__(self) -> Self:
@@ -61,11 +67,13 @@ class Supervisor:
         while cases:
             name, since = active.implementation.name, time.monotonic()
             try:
-                if spent_s[name] >= limit_s:
+                if (left_s := min(limit_s - spent_s[name], self._deadline - since)) <= 0:
                     raise TimeoutError
-                message = worker.receive(limit_s - spent_s[name])
+                message = worker.receive(left_s)
             except (TimeoutError, WorkerDied) as error:
                 self._discard()
+                if time.monotonic() >= self._deadline:
+                    raise OutOfTime from None
                 status, reason = Status.ERROR, str(error)
                 if isinstance(error, TimeoutError):
                     status, reason = Status.TIMEOUT, f"not finished after {limit_s:g} s"

@@ -80,14 +80,15 @@ def serve(connection: Connection) -> None:
     settings: Settings = connection.recv()
     with contextlib.ExitStack() as stack:
         try:
-            machine = stack.enter_context(open_machine(settings.mode, settings.gpu, settings.timer))
+            timer = settings.timer if settings.sampling else "host"  # Which traces nothing.
+            machine = stack.enter_context(open_machine(settings.mode, settings.gpu, timer))
             catalogue = Catalogue.load(settings.sources)
             for candidate in settings.sources.candidates:
                 candidate.load()
         except UsageError as error:
             connection.send(Refused(str(error)))
             return
-        timer = machine.timer.name if machine.timer else None
+        timer = machine.timer.name if machine.timer and settings.sampling else None
         driver = machine.device.driver_version if machine.device else None
         connection.send(Ready(machine.target, timer, driver))
         while True:

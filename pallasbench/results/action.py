@@ -35,6 +35,6 @@ def _entry(result: Result) -> dict[str, str | float]:
         "name": series_name(result),
         "unit": "us",
         "value": round(result.median_us, 3),
-        "range": f"± {result.spread_us:.3f}",  # The only spelling that the action converts with the unit.
+        "range": f"± {result.spread_us:.3f}",  # The one spelling that the action parses.
         "extra": "\n".join(extra),
     }

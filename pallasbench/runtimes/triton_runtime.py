@@ -1,6 +1,7 @@
 """JAX functions that call Triton kernels through `launch`."""
 
 import functools
+import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -122,11 +123,14 @@ def _compile(gpu: Gpu, call: _Launch, *arrays: jax.Array) -> Kernel:
     signature = dict(zip(call.kernel.arg_names, types, strict=True))
     # jax-triton promises the same alignment; without it, loads are neither wide nor pipelined.
     aligned = {(index,): [["tt.divisibility", 16]] for index in range(len(pointers))}
-    compiled = triton.compile(
-        ASTSource(call.kernel, signature, dict(call.constants), aligned),
-        target=GPUTarget("cuda", gpu.capability, 32),
-        options=dict(call.options),
-    )
+    # Importing jax-triton 0.3.1 blanks TRITON_CACHE_DIR, and `compile` cannot do without a cache.
+    with tempfile.TemporaryDirectory() as folder, triton.knobs.cache.scope():
+        triton.knobs.cache.dir = folder
+        compiled = triton.compile(
+            ASTSource(call.kernel, signature, dict(call.constants), aligned),
+            target=GPUTarget("cuda", gpu.capability, 32),
+            options=dict(call.options),
+        )
     if (needed := compiled.metadata.shared) > gpu.smem_bytes:
         raise Unsupported(f"needs {needed} bytes of shared memory; the GPU has {gpu.smem_bytes}")
     return assemble(compiled.asm["ptx"], needed)

@@ -142,12 +142,15 @@ def _make_wgmma_asynchronous() -> None:
         for key, access, source in reads:
             gpu_callbacks.get_races().check_read(thread, clock, key, access, source_info=source)
 
+    # The decorator wakes the other warpgroups when this one fails; without it they wait for ever.
+    @gpu_callbacks.fail_on_exception
     def retire(allowed: int, *, thread: Any, token: Any = None) -> Any:
         pending = _in_flight[_identity(thread)]
         while len(pending) > allowed:
             record(thread, pending.pop(0))
         return token
 
+    @gpu_callbacks.fail_on_exception
     def issue(**call: Any) -> Any:
         reads = []
         for operand in "b" if call.get("a_is_value") else "ab":

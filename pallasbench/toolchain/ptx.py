@@ -29,7 +29,7 @@ class Kernel:
     def smem_bytes(self) -> int | None:
         if self.dynamic_smem_bytes is not None:
             return self.dynamic_smem_bytes
-        if ".extern .shared" in self.ptx:
+        if ".extern .shared" in self.ptx or not self.ptxas_log:
             return None
         return max(_numbers(r"(\d+) bytes smem", self.ptxas_log), default=0)
 

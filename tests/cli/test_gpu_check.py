@@ -1,0 +1,55 @@
+import subprocess
+import sys
+
+from harness import ROOT, results_in, timed
+from pallasbench.cli import gpu_check
+from pallasbench.results.record import Run
+from pallasbench.results.statistics import with_speedups
+from pallasbench.toolchain.gpus import Mode
+
+
+def test_it_saves_resumes_and_sets_stale_results_aside(tmp_path):
+    def check(*arguments):
+        script = [sys.executable, ROOT / "scripts/gpu_check.py", tmp_path, "--tasks", *arguments]
+        return subprocess.run(script, capture_output=True, text=True)
+
+    late = check("L1/add", "--budget", "0.001")
+    assert late.returncode == 1
+    assert "did not finish" in late.stdout
+
+    first = check("L1/add")
+    assert first.returncode == 0, first.stdout + first.stderr
+    assert "no kernel's speed was measured" in first.stdout
+    before = results_in(tmp_path)
+
+    second = check("L1/add", "L1/gelu")
+    assert "L1/gelu pallas" in second.stderr
+    assert "L1/add" not in second.stderr
+    assert results_in(tmp_path)["L1/add", "xla"] == before["L1/add", "xla"]
+    assert len(results_in(tmp_path, "correctness.json")) == 2
+
+    (tmp_path / "stamp.txt").write_text("other code")
+    assert "changed" in check("L1/add", "--budget", "0.001").stdout
+    (kept,) = tmp_path.glob("run.*.json")
+    assert len(results_in(tmp_path, kept.name)) == 2
+
+
+def test_on_a_gpu_every_kernel_is_checked_and_then_timed_at_large():
+    correctness, speed = gpu_check._stages(Mode.GPU, [])
+    assert correctness.settings.sampling is None
+    assert "L3/flash_attention_causal" in {case.problem.task.name for case in correctness.cases}
+    assert {case.problem.size for case in speed.cases} == {"LARGE"}
+    names = {case.implementation.name for case in speed.cases}
+    assert names == {"pallas", "xla", "triton", "torch", "fa4"}
+
+
+def test_the_closing_table(capsys):
+    results = [
+        timed("pallas", [600] * 9),
+        timed("xla", [660] * 9),
+        timed("pallas", [1400], "L1/matmul"),
+    ]
+    gpu_check._summarise({"run.json": Run(None, with_speedups(results), [], True)}, Mode.GPU, 3000)
+    rows = [line.split() for line in capsys.readouterr().out.splitlines() if "pallas" in line]
+    assert rows[0][-5:] == ["2,684", "80%", "1.10x", "1.10x", "89%"]
+    assert rows[1][-3:] == ["785", "288", "79%"]

@@ -1,0 +1,136 @@
+"""The commands as a user runs them, in real processes."""
+
+import json
+import os
+import pty
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+
+from harness import ROOT, SUITE, checkout_environment, cli, command, results_in
+from pallasbench.results.record import Run
+
+FAULTY = ROOT / "tests/support/faulty_suite.py"
+ADD = ("--tasks", "L1/add", "--n-trials", "6")
+
+
+def test_the_main_job(tmp_path):
+    arguments = (
+        "--levels 1 2 3 --size SMALL --n-trials 10 --n-warmup 2 "
+        "--output-dir results/ --pytest-benchmark-json results/benchmark.json"
+    )
+    script = [sys.executable, ROOT / "scripts/run_benchmark.py", *arguments.split()]
+    done = subprocess.run(script, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+    run = Run.read(tmp_path / "results/run.json")
+    assert run.complete
+    assert (run.environment.device, run.environment.commit) == ("cpu", None)
+    assert {(r.task, r.impl) for r in run.results} == set(SUITE.implementations)
+    for result in run.results:
+        if result.impl == "pallas":
+            assert (result.evidence, result.median_us, result.compile_s) == (
+                "interpreted",
+                None,
+                None,
+            )
+        elif result.impl == "xla":
+            assert (result.evidence, len(result.samples_us)) == ("measured", 10)
+            assert result.compile_s > 0
+        elif result.impl == "fa4":
+            assert result.status == "unsupported"
+
+    entries = json.loads((tmp_path / "results/benchmark.json").read_text())
+    assert [e["value"] for e in entries] == [round(r.median_us, 3) for r in run.results if r.timed]
+    assert all("(cpu, host)" in entry["name"] for entry in entries)
+    assert "No GPU in use" in done.stderr
+    assert "[1/20] L1/gelu pallas: interpreted\n" in done.stderr
+    assert "say nothing about a GPU" in done.stdout
+    assert "\x1b" not in done.stdout + done.stderr
+
+
+def test_findings_exit_1_and_json_stays_clean(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "print('noise')\n"
+        "def off(x, y): return (x + y) * 1.03\n"
+        "def raises(x, y): raise KeyError('[/bold] :smile:')\n"
+        "def right(x, y): return x + y\n"
+    )
+    candidates = [f"mine.py:{name}" for name in ("off", "raises", "right")]
+    flags = ("--impls", "xla", "--json", "--seed", "5", "--action-json", "out/action.json")
+    done = cli("run", *ADD, *flags, "--candidate", *candidates, cwd=tmp_path)
+    assert done.returncode == 1
+    run = json.loads(done.stdout)
+    assert run == json.loads((tmp_path / "results/run.json").read_text())
+    assert [result["status"] for result in run["results"]] == ["ok", "wrong", "error", "ok"]
+    assert run["results"][3]["speedups"][0]["baseline"] == "xla"
+    assert (run["environment"]["seed"], run["fast_p"][0]["impl"]) == (5, "right")
+    assert len(json.loads((tmp_path / "out/action.json").read_text())) == 2
+    assert "KeyError: '[/bold] :smile:'" in done.stderr
+    assert "Traceback" in (tmp_path / "results/workers.log").read_text()
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_a_signal_leaves_what_finished_and_no_orphan(number, tmp_path):
+    notice = tmp_path / "pids"
+    process = subprocess.Popen(
+        command("run", *ADD, "--candidate", f"{FAULTY}:hang"),
+        cwd=tmp_path,
+        env=checkout_environment(HANG_NOTICE=str(notice)),
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+    wait_for(lambda: notice.exists() and notice.read_text())
+    wait_for(lambda: results_in(tmp_path / "results"))
+    process.send_signal(number)
+    _, err = process.communicate(timeout=60)
+    assert process.returncode == (-number if number == signal.SIGKILL else 128 + number)
+    assert "Traceback" not in err
+    wait_for(lambda: all(gone(int(pid)) for pid in notice.read_text().split()))
+    run = Run.read(tmp_path / "results/run.json")
+    assert not run.complete
+    assert [(result.impl, result.status) for result in run.results] == [("pallas", "ok")]
+
+
+def test_a_terminal_gets_a_progress_bar(tmp_path):
+    ours, theirs = pty.openpty()
+    process = subprocess.Popen(
+        command("run", *ADD, "--impls", "xla"),
+        cwd=tmp_path,
+        env=checkout_environment(CI="", TERM="xterm"),
+        stdout=theirs,
+        stderr=theirs,
+    )
+    screen = b""
+    while b"Wrote results/run.json" not in screen:
+        screen += os.read(ours, 4096)
+    assert process.wait() == 0
+    assert "━".encode() in screen
+    assert b"[1/1]" not in screen
+
+
+def test_doctor(tmp_path):
+    done = cli("doctor", "--json", cwd=tmp_path)
+    found = json.loads(done.stdout)
+    (check,) = found["checks"]
+    assert "twice the bytes" in check["finding"]
+    assert done.returncode == (not check["passed"])  # A busy machine may rightly fail it.
+    assert found["environment"]["device"] == "cpu"

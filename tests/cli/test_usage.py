@@ -1,0 +1,111 @@
+"""Selection, and bad usage: status 2 and one line that names the cause."""
+
+import json
+from dataclasses import replace
+
+import pytest
+
+from pallasbench import packages
+from pallasbench.cli.main import main
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "mine.py").write_text("def add(x, y):\n    return x + y\nxla = add\n")
+    (tmp_path / "broken.py").write_text("\nimport no_such_module\n")
+    (tmp_path / "garbled.py").write_text("def add(:\n")
+    return tmp_path
+
+
+def listed(capsys, arguments):
+    assert main(["list", "--json", *arguments.split()]) == 0
+    return json.loads(capsys.readouterr().out)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        ("--levels 3", "flash_attention:pallas flash_attention:xla flash_attention:fa4"),
+        ("--tasks L1/add L2/m* --impls xla", "add:xla matmul_gelu:xla"),
+        ("--category matmul --levels 1 --impls torch --impls triton", "matmul:triton matmul:torch"),
+        ("--tasks L1/add L1/add --impls xla --candidate mine.py:add", "add:xla add:add"),
+    ],
+)
+def test_selection(arguments, expected, capsys):
+    cases = listed(capsys, arguments)
+    assert [f"{case['task'][3:]}:{case['impl']}" for case in cases] == expected.split()
+
+
+def test_size_takes_any_letter_case_and_defaults_to_small_with_no_gpu(capsys):
+    assert {case["size"] for case in listed(capsys, "--size laRGe")} == {"LARGE"}
+    assert {case["size"] for case in listed(capsys, "")} == {"SMALL"}
+
+
+def test_the_list_as_a_table(capsys):
+    assert main(["list", "--size", "LARGE"]) == 0
+    line = next(line for line in capsys.readouterr().out.splitlines() if "L1/matmul" in line)
+    assert line.split()[-7:] == ["m=8192", "k=8192", "n=8192", "pallas", "xla", "triton", "torch"]
+
+
+def assert_refused(capsys, arguments, cause):
+    assert main(arguments.split()) == 2
+    out, err = capsys.readouterr()
+    assert out == ""
+    assert len(err.splitlines()) == 1
+    assert cause in err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("", "COMMAND"),
+        ("run --tasks L1/sofmax", "nearest is 'L1/softmax'"),
+        ("list --tasks gelu", "nearest is 'L1/gelu'"),
+        ("list --impls trition", "nearest is 'triton'"),
+        ("list --category atention", "nearest is 'attention'"),
+        ("list --levels 4", "--levels"),
+        ("list --size HUGE", "--size"),
+        ("list --levels 1 --impls fa4", "no case passes"),
+        ("run --n-trials 0", "--n-trials"),
+        ("run --n-trials many", "--n-trials"),
+        ("run --n-warmup -1", "--n-warmup"),
+        ("run --timeout nan", "--timeout"),
+        ("run --size MEDIUM", "too big for the CPU"),
+        ("run --size LARGE --impls xla --tasks L1/add", "too big for the CPU"),
+        ("run --require-gpu", "no NVIDIA GPU"),
+        ("run --require-gpu --interpret", "not allowed with"),
+        ("run --timer cupti", "needs a GPU"),
+        ("run --output-dir mine.py", "not a writable folder"),
+        ("run --action-json .", "not a regular file"),
+        ("run --action-json results/run.json", "would overwrite"),
+        ("run --candidate mine.py", "FILE.py:FUNCTION"),
+        ("run --candidate yours.py:add", "no file yours.py"),
+        ("run --candidate mine.py:xla", "already named 'xla'"),
+        ("run --candidate mine.py:ad", "nearest is 'add'"),
+        ("run --candidate broken.py:add", "broken.py:2 failed to import: ModuleNotFoundError"),
+        ("run --candidate garbled.py:add", "SyntaxError"),
+        ("compile", "--gpu"),
+        ("compile --gpu v100", "--gpu"),
+    ],
+)
+def test_bad_usage_leaves_the_last_run_alone(arguments, cause, capsys, folder):
+    (folder / "results").mkdir()
+    (folder / "results/run.json").write_text("earlier")
+    assert_refused(capsys, arguments, cause)
+    assert (folder / "results/run.json").read_text() == "earlier"
+
+
+@pytest.mark.parametrize(
+    ("platform", "package", "arguments", "advice"),
+    [
+        ("linux", "FA4", "run --impls fa4", "pip install -e '.[fa4]'"),
+        ("linux", "CUDA_PLUGIN", "compile --gpu h100", "pip install -e '.[compile]'"),
+        ("darwin", "TRITON", "run --impls triton", "Linux only"),
+    ],
+)
+def test_asking_for_a_missing_package(platform, package, arguments, advice, capsys, monkeypatch):
+    absent = replace(getattr(packages, package), module="json.not_installed")
+    monkeypatch.setattr(packages, package, absent)
+    monkeypatch.setattr(packages, "sys", type("sys", (), {"platform": platform}))
+    assert_refused(capsys, arguments, advice)

@@ -1,0 +1,5 @@
+import os
+
+# The tests are the same with and without a GPU, and leave it alone.
+os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ["TRITON_INTERPRET"] = "1"

@@ -1,0 +1,46 @@
+import json
+
+import pytest
+
+from harness import ROOT
+from pallasbench.errors import UsageError
+from pallasbench.results import record
+from pallasbench.results.record import Run
+
+# Real runs in format 1, made with no GPU. They must open, whole, in every later version.
+STORED = sorted((ROOT / "tests/data").glob("format1-*.json"))
+
+
+@pytest.mark.parametrize("path", STORED, ids=lambda path: path.name)
+def test_a_stored_run_opens_whole(path, tmp_path):
+    Run.read(path).write(tmp_path / "run.json")
+    assert json.loads((tmp_path / "run.json").read_text()) == json.loads(path.read_text())
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_run_that_windows_saved_reads_the_same(encoding, tmp_path):
+    (tmp_path / "run.json").write_text(STORED[0].read_text(), encoding, newline="\r\n")
+    assert Run.read(tmp_path / "run.json") == Run.read(STORED[0])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "not a run.json"),
+        ('{"format": 1, "environment": {', "line 1 column 31"),
+        ("[]", "not a run.json"),
+        ("{}", "lacks 'format'"),
+        ('{"format": 2}', "has format 2"),
+    ],
+)
+def test_a_bad_file_is_named_with_its_fault(text, message, tmp_path):
+    (tmp_path / "run.json").write_text(text)
+    with pytest.raises(UsageError, match=message):
+        Run.read(tmp_path / "run.json")
+
+
+def test_a_file_past_the_limit_is_refused_unread(tmp_path):
+    with (tmp_path / "run.json").open("wb") as file:
+        file.truncate(record.MAX_FILE_BYTES + 1)
+    with pytest.raises(UsageError, match="256 MiB limit"):
+        Run.read(tmp_path / "run.json")

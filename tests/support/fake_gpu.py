@@ -1,0 +1,51 @@
+"""A stand-in for the device, at the seam where the timers meet it."""
+
+import enum
+from types import SimpleNamespace
+
+from pallasbench.measure.cuda import ClockState
+
+
+class Kind(enum.IntEnum):
+    MEMCPY = 1
+    MEMSET = 2
+    CONCURRENT_KERNEL = 10
+
+
+class FakeGpu:
+    """Both the CudaDevice and the `cupti` module, over one simulated timeline."""
+
+    ActivityKind = Kind
+    flush_bytes = 1000
+    driver_version = "0"
+
+    def __init__(self, throttles=()):
+        self.now_ns, self.events, self.throttles = 0, [], throttles
+        self._enabled, self._buffer = set(), []
+
+    def work(self, duration_us, kind=Kind.CONCURRENT_KERNEL, delay_us=5, **fields):
+        start = self.now_ns + delay_us * 1000
+        self.now_ns = max(self.now_ns, start + duration_us * 1000)
+        if kind in self._enabled:
+            end = start + duration_us * 1000
+            self._buffer.append(SimpleNamespace(kind=kind, start=start, end=end, **fields))
+
+    def flush_l2(self):
+        self.events.append("flush")
+        self.work(40, Kind.MEMSET, bytes=self.flush_bytes)
+
+    def synchronize(self):
+        self.events.append("synchronize")
+
+    def clock_state(self):
+        return ClockState(1755, self.throttles)
+
+    def activity_register_callbacks(self, requested, completed):
+        self._completed = completed
+
+    def activity_enable(self, kind):
+        self._enabled.add(kind)
+
+    def activity_flush_all(self, flag):
+        records, self._buffer = self._buffer, []
+        self._completed(records[::-1])  # CUPTI promises no order.

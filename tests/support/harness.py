@@ -1,0 +1,99 @@
+"""Ways of running cases, and of making records, that several test files share."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from pallasbench.catalogue import Catalogue, Sources
+from pallasbench.implementation import Case, Implementation
+from pallasbench.measure import outcomes
+from pallasbench.measure.machine import open_machine
+from pallasbench.measure.protocol import Finished, Settings
+from pallasbench.measure.sampling import Sampling, Series
+from pallasbench.measure.supervisor import Supervisor
+from pallasbench.measure.timers import HostTimer
+from pallasbench.measure.worker import run_group
+from pallasbench.task import Problem
+from pallasbench.toolchain.gpus import GPUS, Mode, Target
+
+ROOT = Path(__file__).resolve().parents[2]
+CATALOGUE = Catalogue.load(Sources((*Sources().modules, "pallasbench.edge_suite")))
+SUITE = Catalogue.load(Sources())
+H100 = Target(Mode.GPU, GPUS["h100"])
+FEW_SAMPLES = Sampling(n_trials=12, n_warmup=2)
+
+
+def needs(*packages):
+    missing = [package.advice for package in packages if not package.installed]
+    return pytest.mark.skipif(bool(missing), reason="; ".join(missing))
+
+
+def problem(task, dtype="bf16", **lengths):
+    """A built-in task at SMALL, with any of its lengths changed."""
+    task = CATALOGUE.tasks[task]
+    if lengths:
+        task = replace(task, sizes={"SMALL": {**task.sizes["SMALL"], **lengths}})
+    return Problem(task, "SMALL", dtype)
+
+
+def case(problem, function, name="mine", **rest):
+    return Case(
+        problem, Implementation(name=name, task=problem.task.name, function=function, **rest)
+    )
+
+
+def run_here(*cases, gpu="h100", sampling=FEW_SAMPLES, machine=None):
+    """The results of a worker's own code, run in this process, by implementation."""
+    messages = []
+    with open_machine(Mode.CPU, gpu) as cpu:
+        machine = machine or cpu
+        settings = Settings(mode=machine.target.mode, seed=7, sampling=sampling)
+        run_group(cases, machine, settings, messages.append)
+    return {m.outcome.result.impl: m.outcome.result for m in messages if isinstance(m, Finished)}
+
+
+def run_one(case, **options):
+    return run_here(case, **options)[case.implementation.name]
+
+
+def run_in_workers(groups, **settings):
+    with tempfile.TemporaryFile("a+b") as log, Supervisor(Settings(**settings), log) as supervisor:
+        return [outcome for group in groups for outcome in supervisor.run(group)]
+
+
+def command(*args, python=sys.executable):
+    return [str(python), "-m", "pallasbench", *map(str, args)]
+
+
+def checkout_environment(**changes):
+    return os.environ | {"PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT / 'baselines'}"} | changes
+
+
+def cli(*args, cwd, python=sys.executable):
+    return subprocess.run(
+        command(*args, python=python),
+        cwd=cwd,
+        env=checkout_environment(),
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+
+
+def results_in(folder, name="run.json"):
+    results = json.loads(Path(folder, name).read_text())["results"]
+    return {(result["task"], result["impl"]): result for result in results}
+
+
+def timed(impl, samples_us, task="L1/add", **changes):
+    """The result that an H100 would leave, had it given these samples."""
+    result = outcomes.new_result(SUITE.case(task, "xla", "LARGE", "bf16"), H100)
+    result = outcomes.with_time(result, Series(list(samples_us)), HostTimer(None))
+    defaults = {"impl": impl, "baseline": impl != "pallas", "timer": "cupti", "cache": "cold"}
+    return replace(result, **defaults | changes)

@@ -1,0 +1,73 @@
+"""A fingerprint follows what runs, and nothing else."""
+
+import pytest
+
+from harness import cli, needs, results_in
+from pallasbench import packages
+
+pytestmark = needs(packages.CUDA_PLUGIN)
+
+KERNEL = """
+import jax
+from jax import lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+def {name}(x, y):
+    def body(x, y, out):
+        row = lax.axis_index("row")
+        out[row] = x[row] + y[row]
+    return plgpu.kernel(body, out_type=jax.typeof(x), grid=(8192,), grid_names=("row",))(x, y)
+"""
+
+VARIANTS = {
+    "original": lambda text: text,
+    "again": lambda text: text,
+    "commented": lambda text: (
+        "# Moved.\n\n" + text.replace("        out[", "        # !\n        out[")
+    ),
+    "other_op": lambda text: text.replace("+", "-"),
+    "other_grid": lambda text: text.replace("8192", "4096"),
+    "xla_beside": lambda text: text.replace("))(x, y)", "))(x, y[::-1])"),
+    "plain": lambda text: text.split("    def body")[0] + "    return x + y\n",
+    "plain_commented": lambda text: text.split("    def body")[0] + "    # !\n    return x + y\n",
+    "spills": lambda text: text.replace(
+        "x[row] + y[row]", "x[row] + (y[:32] - y[:32].max()).max()"
+    ),
+}
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("fingerprints")
+    for name, change in VARIANTS.items():
+        (folder / name).mkdir()
+        (folder / name / "kernel.py").write_text(change(KERNEL.format(name=name)))
+    candidates = [f"{name}/kernel.py:{name}" for name in VARIANTS]
+    args = ("--tasks", "L1/add", "--impls", "xla", "--candidate", *candidates)
+    done = cli("compile", "--gpu", "h100", *args, cwd=folder)
+    assert done.returncode == 0, done.stdout
+    return {impl: result for (_, impl), result in results_in(folder / "results").items()}
+
+
+def test_comments_and_paths_do_not_count(built):
+    assert len({built[name]["fingerprint"] for name in ("original", "again", "commented")}) == 1
+    assert built["plain"]["fingerprint"] == built["plain_commented"]["fingerprint"]
+
+
+def test_the_code_the_launch_and_the_operations_around_it_do(built):
+    names = ("original", "other_op", "other_grid", "xla_beside", "plain")
+    assert len({built[name]["fingerprint"] for name in names} - {None}) == len(names)
+
+
+def test_a_kernel_that_is_compiled_twice_still_has_its_figures(built):
+    assert built["again"]["registers"] == built["original"]["registers"] > 0
+
+
+def test_spills_and_narrow_accesses_show(built):
+    assert built["spills"]["spill_bytes"] > 0
+    assert set(built["original"]["instructions"]) == {"load_8B", "store_8B"}
+
+
+def test_xla_kernels_are_counted(built):
+    assert len(built["xla_beside"]["ptx"]) == 2
+    assert built["xla"]["registers"] > 0

@@ -1,0 +1,33 @@
+from pallasbench.toolchain.ptx import Build, Kernel
+
+PTX = """
+ld.global.nc.v4.b32 {%r1, %r2, %r3, %r4}, [%rd1];
+@%p1 ld.global.L1::evict_last.v2.b64 {%rd2, %rd3}, [%rd1];
+ld.global.b16 %rs1, [%rd1];
+ld.shared.v4.b32 {%r1, %r2, %r3, %r4}, [%r5];
+st.global.v2.f32 [%rd1], {%f1, %f2};
+// mma.sync in a comment
+cp.async.cg.shared.global [%r1], [%rd1], 16;
+"""
+LOG = "12 bytes spill stores, 16 bytes spill loads\nUsed 40 registers, 64 bytes smem"
+SERIALIZED = (
+    "(C7510) Potential Performance Loss: wgmma.mma_async instructions are serialized due to"
+)
+
+
+def test_instructions_are_counted_by_kind_and_width():
+    found = Build([Kernel(PTX, LOG)], "").instructions
+    assert found == {"load_16B": 2, "load_2B": 1, "store_8B": 1, "cp_async": 1}
+
+
+def test_resources_are_the_most_that_any_kernel_takes():
+    build = Build([Kernel(PTX, LOG), Kernel(PTX, f"{SERIALIZED}\nUsed 168 registers", 2048)], "")
+    assert (build.registers, build.spill_bytes, build.smem_bytes) == (168, 12, 2048)
+    assert build.wgmma_serialized
+
+
+def test_what_is_not_known_is_not_zero():
+    unseen = Build([Kernel(".extern .shared .b8 smem[];", LOG)], context=None)
+    assert (unseen.smem_bytes, unseen.fingerprint) == (None, None)
+    unassembled = Build([Kernel(PTX, "")], "")
+    assert (unassembled.registers, unassembled.spill_bytes, unassembled.smem_bytes) == (None,) * 3
