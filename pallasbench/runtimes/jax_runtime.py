@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 
+from pallasbench.errors import Unsupported
 from pallasbench.packages import Package
 from pallasbench.runtimes.base import Program, Specs
 from pallasbench.toolchain import deviceless, jaxprs, mosaic_interpreter, xla_build
@@ -19,14 +20,14 @@ class JaxRuntime:
     def prepare(self, function: Callable[..., Any], inputs: Specs, target: Target) -> Program:
         traced = trace(function, inputs)
         if target.mode == Mode.GPU:
-            executable, build = xla_build.compile_traced(traced)
+            executable, build = _compile_for_gpu(traced)
             return Program(blocking(executable), build=build)
         if jaxprs.holds_pallas(traced.jaxpr):
             return Program(mosaic_interpreter.interpreted(function), interpreted=True)
         return Program(blocking(traced.lower().compile()))
 
     def compile(self, function: Callable[..., Any], inputs: Specs, gpu: Gpu) -> Build:
-        return xla_build.compile_traced(trace(function, deviceless.place(inputs, gpu)))[1]
+        return _compile_for_gpu(trace(function, deviceless.place(inputs, gpu)))[1]
 
 
 def trace(function: Callable[..., Any], inputs: Specs) -> Any:
@@ -36,6 +37,12 @@ def trace(function: Callable[..., Any], inputs: Specs) -> Any:
         return function(*args)
 
     return jax.jit(program, keep_unused=True).trace(*inputs)
+
+
+def _compile_for_gpu(traced: Any) -> tuple[Any, Build]:
+    if jaxprs.forces_interpreter(traced.jaxpr):
+        raise Unsupported("a kernel sets interpret=, and an interpreter's time is not a kernel's")
+    return xla_build.compile_traced(traced)
 
 
 def blocking(executable: Callable[..., Any]) -> Callable[..., Any]:

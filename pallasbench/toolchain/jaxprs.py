@@ -23,6 +23,12 @@ def holds_pallas(jaxpr: Any) -> bool:
     return any(e.primitive.name in _PALLAS_PRIMITIVES for e in equations(jaxpr))
 
 
+def forces_interpreter(jaxpr: Any) -> bool:
+    """Whether a Pallas kernel was given `interpret=`, so that it would not be one even on a GPU."""
+    kernels = (e for e in equations(jaxpr) if e.primitive.name in _PALLAS_PRIMITIVES)
+    return any(kernel.params.get("interpret") for kernel in kernels)
+
+
 def holds_matmul(jaxpr: Any) -> bool:
     return any(e.primitive is lax.dot_general_p for e in equations(jaxpr))
 

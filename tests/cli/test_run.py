@@ -11,7 +11,16 @@ import time
 import psutil
 import pytest
 
-from harness import ROOT, SUITE, checkout_environment, cli, command, results_in
+from harness import (
+    OLDEST_PYTHON,
+    ROOT,
+    SUITE,
+    checkout_environment,
+    cli,
+    command,
+    needs_oldest,
+    results_in,
+)
 from pallasbench.results.record import Run
 
 FAULTY = ROOT / "tests/support/faulty_suite.py"
@@ -51,6 +60,16 @@ def test_the_main_job(tmp_path):
     assert "[1/20] L1/gelu pallas: interpreted\n" in done.stderr
     assert "say nothing about a GPU" in done.stdout
     assert "\x1b" not in done.stdout + done.stderr
+
+
+@needs_oldest
+def test_checking_and_timing_work_on_the_oldest_jax_with_nothing_installed(tmp_path):
+    done = cli(
+        "run", "--impls", "xla", "pallas", "--n-trials", 6, cwd=tmp_path, python=OLDEST_PYTHON
+    )
+    assert done.returncode == 0, done.stdout
+    for result in Run.read(tmp_path / "results/run.json").results:
+        assert result.timed if result.impl == "xla" else "needs jax 0.12.1" in result.reason
 
 
 def test_findings_exit_1_and_json_stays_clean(tmp_path):

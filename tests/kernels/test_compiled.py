@@ -3,28 +3,34 @@
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 from jax._src.lib import cuda_path
 
 import row_widths_suite
-from harness import CATALOGUE, ROOT, SUITE, cli, needs, results_in, run_in_workers
+from harness import (
+    CATALOGUE,
+    OLDEST_PYTHON,
+    SUITE,
+    cli,
+    needs,
+    needs_oldest,
+    results_in,
+    run_in_workers,
+)
 from pallasbench import edge_suite, packages
 from pallasbench.catalogue import Catalogue, Selection, Sources
 from pallasbench.toolchain.gpus import GPUS, Mode
 
 pytestmark = needs(packages.CUDA_PLUGIN)
 
-PYTHONS = {"newest": sys.executable, "0.11.2": ROOT / ".venv-oldest/bin/python"}
-TARGETS = [("newest", gpu) for gpu in GPUS] + [("0.11.2", "h100")]
+PYTHONS = {"newest": sys.executable, "0.11.2": OLDEST_PYTHON}
+TARGETS = [("newest", gpu) for gpu in GPUS] + [pytest.param("0.11.2", "h100", marks=needs_oldest)]
 
 
 @pytest.mark.parametrize("size", ["SMALL", "MEDIUM", "LARGE"])
 @pytest.mark.parametrize(("jax", "gpu"), TARGETS)
 def test_every_kernel(jax, gpu, size, tmp_path):
-    if not Path(PYTHONS[jax]).exists():
-        pytest.skip("`make setup` builds the environment that holds jax 0.11.2")
     args = ("compile", "--gpu", gpu, "--size", size, "--impls", "pallas")
     done = cli(*args, cwd=tmp_path, python=PYTHONS[jax])
     assert done.returncode == 0, done.stdout + done.stderr

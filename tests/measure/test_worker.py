@@ -9,12 +9,13 @@ from types import SimpleNamespace
 import jax
 import jax.numpy as jnp
 import pytest
+from jax.experimental import pallas as pl
 
 from fake_gpu import FakeGpu
 from harness import H100, case, needs, problem, run_here, run_one
 from pallasbench import Operand, Unsupported, packages
 from pallasbench.measure.machine import Machine
-from pallasbench.measure.timers import CuptiTimer
+from pallasbench.measure.timers import CuptiTimer, HostTimer
 from pallasbench.runtimes.base import Program
 from pallasbench.runtimes.jax_runtime import trace
 from pallasbench.runtimes.torch_runtime import TORCH
@@ -149,6 +150,16 @@ def test_a_missing_package_makes_a_case_unsupported(monkeypatch):
     result = run_one(case(ADD, jnp.add, runtime=TORCH))
     assert result.status == "unsupported"
     assert "pip install -e '.[torch]'" in result.reason
+
+
+def test_a_kernel_that_asks_for_the_interpreter_is_never_timed():
+    def body(x, y, out):
+        out[...] = x[...] + y[...]
+
+    add = case(ADD, pl.pallas_call(body, ADD.outputs[0], interpret=True))
+    on_cpu, on_gpu = run_one(add), run_one(add, machine=Machine(H100, HostTimer(None)))
+    assert (on_cpu.evidence, on_cpu.median_us) == ("interpreted", None)
+    assert (on_gpu.status, on_gpu.median_us) == ("unsupported", None)
 
 
 def test_a_gpu_result_carries_its_conditions(monkeypatch):

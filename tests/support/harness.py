@@ -25,6 +25,7 @@ from pallasbench.toolchain.gpus import GPUS, Mode, Target
 ROOT = Path(__file__).resolve().parents[2]
 CATALOGUE = Catalogue.load(Sources((*Sources().modules, "pallasbench.edge_suite")))
 SUITE = Catalogue.load(Sources())
+OLDEST_PYTHON = ROOT / ".venv-oldest/bin/python"
 H100 = Target(Mode.GPU, GPUS["h100"])
 FEW_SAMPLES = Sampling(n_trials=12, n_warmup=2)
 
@@ -32,6 +33,11 @@ FEW_SAMPLES = Sampling(n_trials=12, n_warmup=2)
 def needs(*packages):
     missing = [package.advice for package in packages if not package.installed]
     return pytest.mark.skipif(bool(missing), reason="; ".join(missing))
+
+
+needs_oldest = pytest.mark.skipif(
+    not OLDEST_PYTHON.exists(), reason="`make setup` builds the environment that holds jax 0.11.2"
+)
 
 
 def problem(task, dtype="bf16", **lengths):
@@ -72,7 +78,7 @@ def command(*args, python=sys.executable):
 
 
 def checkout_environment(**changes):
-    return os.environ | {"PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT / 'baselines'}"} | changes
+    return os.environ | {"PYTHONPATH": str(ROOT)} | changes
 
 
 def cli(*args, cwd, python=sys.executable):
