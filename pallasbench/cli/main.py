@@ -1,6 +1,7 @@
 """Parses the command line, and turns every ending into an exit status."""
 
 import argparse
+import io
 import os
 import signal
 import sys
@@ -40,6 +41,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def dispatch(parser: Parser, argv: Sequence[str] | None) -> int:
     """Calls the parsed arguments' `command`."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # An ASCII locale must not fail a finished run.
     previous = {n: signal.signal(n, _interrupt) for n in (signal.SIGINT, signal.SIGTERM)}
     try:
         args = parser.parse_args(argv)

@@ -1,10 +1,11 @@
 """The Run record, which is stored as run.json. docs/formats.md describes every field."""
 
 import json
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import MISSING, asdict, dataclass, field, fields
 from enum import StrEnum
 from pathlib import Path
-from typing import Any
+from types import UnionType
+from typing import Any, NoReturn, get_args, get_origin
 
 from pallasbench.errors import UsageError
 from pallasbench.results.files import write_json
@@ -154,7 +155,7 @@ class Run:
         try:
             if path.stat().st_size > MAX_FILE_BYTES:
                 raise UsageError(f"{path} is larger than the {MAX_FILE_BYTES >> 20} MiB limit")
-            data = json.loads(path.read_bytes())
+            data = json.loads(path.read_bytes(), parse_constant=_refuse_constant)
             if data["format"] != FORMAT:
                 raise UsageError(
                     f"{path} has format {data['format']!r}; this version reads {FORMAT}"
@@ -181,5 +182,22 @@ def _read_result(data: dict[str, Any]) -> Result:
 
 
 def _build[T](record: type[T], data: dict[str, Any]) -> T:
-    names = [f.name for f in fields(record)]  # type: ignore[arg-type]
-    return record(**{name: data[name] for name in names if name in data})
+    values = {}
+    for wanted in fields(record):  # type: ignore[arg-type]
+        if wanted.name in data:
+            values[wanted.name] = value = data[wanted.name]
+            if not isinstance(value, _classes(wanted.type)):
+                raise ValueError(f"{wanted.name} cannot be {value!r:.60}")
+        elif wanted.default is wanted.default_factory is MISSING:
+            raise KeyError(wanted.name)
+    return record(**values)
+
+
+def _classes(annotation: Any) -> tuple[type, ...]:
+    options = get_args(annotation) if isinstance(annotation, UnionType) else (annotation,)
+    classes = tuple(get_origin(option) or option for option in options)
+    return (*classes, int) if float in classes else classes
+
+
+def _refuse_constant(name: str) -> NoReturn:
+    raise ValueError(f"it holds {name}")

@@ -93,6 +93,12 @@ def test_findings_exit_1_and_json_stays_clean(tmp_path):
     assert "Traceback" in (tmp_path / "results/workers.log").read_text()
 
 
+def test_the_table_survives_an_ascii_locale(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    done = cli("run", *ADD, "--impls", "xla", cwd=tmp_path)
+    assert (done.returncode, "timed on CPU" in done.stdout) == (0, True)
+
+
 def wait_for(condition):
     deadline = time.monotonic() + 120
     while not condition():

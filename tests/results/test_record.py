@@ -39,6 +39,21 @@ def test_a_bad_file_is_named_with_its_fault(text, message, tmp_path):
         Run.read(tmp_path / "run.json")
 
 
+@pytest.mark.parametrize(
+    ("changed", "message"),
+    [
+        ('"level": "n/a"', "level cannot be 'n/a'"),
+        ('"level": null', "level cannot be None"),
+        ('"level": NaN', "holds NaN"),
+        ('"tier": 1', "lacks 'level'"),
+    ],
+)
+def test_a_bad_value_is_named(changed, message, tmp_path):
+    (tmp_path / "run.json").write_text(STORED[0].read_text().replace('"level": 1', changed))
+    with pytest.raises(UsageError, match=message):
+        Run.read(tmp_path / "run.json")
+
+
 def test_a_file_past_the_limit_is_refused_unread(tmp_path):
     with (tmp_path / "run.json").open("wb") as file:
         file.truncate(record.MAX_FILE_BYTES + 1)
