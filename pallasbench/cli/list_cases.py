@@ -14,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> int:
     from pallasbench.cli import execution
     from pallasbench.measure.cuda import gpu_present
-    from pallasbench.report.terminal import print_table
+    from pallasbench.report.terminal import console, make_table
 
     _, cases = execution.select(args, "MEDIUM" if gpu_present() else "SMALL")
     if args.json:
@@ -42,5 +42,6 @@ def main(args: argparse.Namespace) -> int:
         )
         for problem in dict.fromkeys(case.problem for case in cases)
     ]
-    print_table(("task", "category", "size", "shape", "implementations"), rows, labels=5)
+    headers = ("task", "category", "size", "shape", "implementations")
+    console().print(make_table(headers, rows, labels=len(headers)))
     return 0

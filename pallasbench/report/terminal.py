@@ -56,14 +56,14 @@ def duration(microseconds: float) -> str:
     return f"{microseconds:,.1f} us"
 
 
-def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]], labels: int) -> None:
+def make_table(headers: Sequence[str], rows: Iterable[Sequence[str]], labels: int) -> Table:
     """The first `labels` columns are text, and the rest are figures."""
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for index, header in enumerate(headers):
         table.add_column(header, justify="left" if index < labels else "right", overflow="fold")
     for row in rows:
         table.add_row(*row)
-    console().print(table)
+    return table
 
 
 def print_run(run: Run) -> None:
@@ -76,12 +76,22 @@ def print_run(run: Run) -> None:
 def print_results(results: Sequence[Result], columns: Columns) -> None:
     """Columns that no result fills are left out."""
     used = {name: cell for name, cell in columns.items() if any(map(cell, results))}
-    rows = []
-    for task, group in itertools.groupby(results, key=lambda result: result.task):
-        for index, result in enumerate(group):
-            figures = (cell(result) or "" for cell in used.values())
-            rows.append(["" if index else task, result.impl, standing(result), *figures])
-    print_table(["task", "impl", "result", *used], rows, labels=3)
+    headers = ["impl", "result", *used]
+    by_task: dict[str, list[list[str]]] = {}
+    for result in results:
+        figures = (cell(result) or "" for cell in used.values())
+        by_task.setdefault(result.task, []).append([result.impl, standing(result), *figures])
+
+    out = console()
+    named = (
+        ["" if i else task, *row] for task, rows in by_task.items() for i, row in enumerate(rows)
+    )
+    table = make_table(["task", *headers], named, labels=3)
+    if out.measure(table, options=out.options.update_width(1000)).maximum <= out.width:
+        out.print(table, "")
+        return
+    for task, rows in by_task.items():  # On a narrow terminal, the task's name gets its own line.
+        out.print(task, make_table(headers, rows, labels=2), "")
 
 
 def explanation(result: Result) -> str:
