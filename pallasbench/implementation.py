@@ -1,7 +1,7 @@
 """How a task is computed: an `Implementation`, and the `Case` that pairs it with a problem."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +21,7 @@ class Implementation:
         runtime: Prepares, calls, interprets and compiles `function`. The default is JAX.
         configure: Given the inputs' shapes and dtypes, chooses a dataclass, which is passed to
             `function` as `config` and recorded with the result.
+        candidates: Given the same, lists the configurations that `pallasbench tune` tries.
         unsupported: Gives the reason why a problem cannot be run on a target, or None.
         baseline: Whether speed-ups are stated against this implementation.
     """
@@ -30,6 +31,7 @@ class Implementation:
     function: Callable[..., Any]
     runtime: Runtime = JAX
     configure: Callable[..., Any] | None = None
+    candidates: Callable[..., Iterable[Any]] | None = None
     unsupported: Callable[[Problem, Target], str | None] | None = None
     baseline: bool = False
 

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import jax
@@ -20,11 +20,23 @@ class Operand:
 
     `draw(key, shape)` gives an input's values, which are then rounded to its dtype. That is the
     case's dtype, unless `dtype` fixes it.
+
+    Attributes:
+        given: Axes whose lengths `draw` takes as further arguments, such as an index's bound.
+        saved: Takes the place of `draw` for what a forward pass would have saved. It is called on
+            the inputs before this one, in f32.
+        touched: Axes that count the elements which must be read, if that is not all of them.
+        independent: For an output, takes the place of the task's `independent`.
     """
 
     axes: str
-    draw: Callable[[jax.Array, Shape], jax.Array] = jax.random.normal
+    draw: Callable[..., jax.Array] = jax.random.normal
     dtype: str | None = None
+    _: KW_ONLY
+    given: str = ""
+    saved: Callable[..., jax.Array] | None = None
+    touched: str | None = None
+    independent: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -39,6 +51,8 @@ class Task:
         independent: Axes along which the reference can be evaluated a slice at a time.
         cancels: False if no output is a difference of larger terms. Every entry, however small,
             is then held to a relative tolerance.
+        passes_dtype: True if no input has the case's dtype. Implementations then get its name,
+            such as "bfloat16", as the keyword `dtype`.
     """
 
     name: str
@@ -50,11 +64,14 @@ class Task:
     flops: Callable[..., int]
     independent: str = ""
     cancels: bool = True
+    passes_dtype: bool = False
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"L[123]/\w+", self.name, re.ASCII):
             raise ValueError(f"a task's name must look like 'L1/softmax'; got {self.name!r}")
-        used = " ".join([self.independent, *(x.axes for x in (*self.inputs, *self.outputs))])
+        operands = (*self.inputs, *self.outputs)
+        named = (axes for x in operands for axes in (x.axes, x.given, x.touched, x.independent))
+        used = " ".join([self.independent, *filter(None, named)])
         for size, lengths in self.sizes.items():
             if missing := sorted(set(used.split()) - set(lengths)):
                 raise ValueError(f"{self.name} gives no length for {', '.join(missing)} at {size}")
@@ -89,8 +106,19 @@ class Problem:
     @property
     def traffic_bytes(self) -> int:
         """The least that memory must move: every input read once, every output written once."""
-        return sum(math.prod(x.shape) * x.dtype.itemsize for x in (*self.inputs, *self.outputs))
+        return sum(
+            math.prod(self.shape(x.touched or x.axes)) * self._spec(x).dtype.itemsize
+            for x in (*self.task.inputs, *self.task.outputs)
+        )
+
+    @property
+    def keywords(self) -> dict[str, str]:
+        """What an implementation is given besides the inputs."""
+        return {"dtype": DTYPES[self.dtype]} if self.task.passes_dtype else {}
+
+    def shape(self, axes: str) -> Shape:
+        return tuple(self.lengths[axis] for axis in axes.split())
 
     def _spec(self, operand: Operand) -> jax.ShapeDtypeStruct:
-        shape = tuple(self.lengths[axis] for axis in operand.axes.split())
-        return jax.ShapeDtypeStruct(shape, jnp.dtype(operand.dtype or DTYPES[self.dtype]))
+        dtype = jnp.dtype(operand.dtype or DTYPES[self.dtype])
+        return jax.ShapeDtypeStruct(self.shape(operand.axes), dtype)

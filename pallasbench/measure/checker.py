@@ -11,6 +11,7 @@ import numpy as np
 from jax import lax
 
 from pallasbench.errors import WrongResult
+from pallasbench.measure.inputs import widen
 from pallasbench.task import DTYPES, Operand, Problem
 from pallasbench.toolchain import jaxprs
 
@@ -38,13 +39,15 @@ class _Finding(NamedTuple):
 def check(problem: Problem, inputs: Sequence[jax.Array], outputs: Sequence[jax.Array]) -> float:
     """The largest share of its tolerance that any error takes. Past 1, raises `WrongResult`."""
     _check_structure(problem, outputs)
-    steps, compare = _plan(problem, SLICE_ELEMENTS)
     worst = 0.0
-    for starts in itertools.product(*(_starts(problem.lengths[a], n) for a, n in steps.items())):
-        origin = dict(zip(steps, starts, strict=True))
-        with jax.enable_x64(True):
-            findings = jax.device_get(compare(origin, list(inputs), list(outputs)))
-        for index, finding in enumerate(findings):
+    for index, output in enumerate(outputs):
+        steps, compare = _plan(problem, index, SLICE_ELEMENTS)
+        for starts in itertools.product(
+            *map(_starts, problem.shape(" ".join(steps)), steps.values())
+        ):
+            origin = dict(zip(steps, starts, strict=True))
+            with jax.enable_x64(True):
+                finding = jax.device_get(compare(origin, list(inputs), output))
             worst = max(worst, _judge(problem, index, finding, origin, steps))
     return worst
 
@@ -90,23 +93,29 @@ def _shape(problem: Problem, axes: Sequence[str], steps: Mapping[str, int]) -> t
     return tuple(steps.get(axis, problem.lengths[axis]) for axis in axes)
 
 
-@functools.lru_cache(maxsize=4)
-def _plan(problem: Problem, slice_elements: int) -> tuple[dict[str, int], Callable[..., Any]]:
-    """The length of a slice along each independent axis, and the program that compares one."""
-    task = problem.task
+@functools.lru_cache(maxsize=8)
+def _plan(
+    problem: Problem, index: int, slice_elements: int
+) -> tuple[dict[str, int], Callable[..., Any]]:
+    """For one output: a slice's length along each independent axis, and a program to compare it."""
+    task, output = problem.task, problem.task.outputs[index]
+
+    def reference(*arrays: jax.Array) -> jax.Array:
+        return jax.tree.leaves(task.reference(*arrays))[index]
 
     def trace(steps: Mapping[str, int]) -> Any:
         specs = [
             jax.ShapeDtypeStruct(_shape(problem, operand.axes.split(), steps), spec.dtype)
             for operand, spec in zip(task.inputs, problem.inputs, strict=True)
         ]
-        return jax.make_jaxpr(task.reference)(*specs)
+        return jax.make_jaxpr(lambda *arrays: reference(*widen(arrays, jnp.float32)))(*specs)
 
-    steps = {axis: problem.lengths[axis] for axis in task.independent.split()}
-    while jaxprs.largest_array(jaxpr := trace(steps)) > slice_elements:
+    independent = task.independent if output.independent is None else output.independent
+    steps = {axis: problem.lengths[axis] for axis in independent.split()}
+    # No cut shrinks a block's weights, so nothing is gained by making the rest smaller than they.
+    limit = max(slice_elements, jaxprs.largest_array(trace(dict.fromkeys(steps, 1))))
+    while jaxprs.largest_array(jaxpr := trace(steps)) > limit:
         halved = [steps | {axis: -(-step // 2)} for axis, step in steps.items() if step > 1]
-        if not halved:
-            break
         # Of the cuts that shrink the largest array most, take the one on the longest axis.
         steps = min(
             halved, key=lambda s: (jaxprs.largest_array(trace(s)), sorted(s.values())[::-1])
@@ -116,32 +125,22 @@ def _plan(problem: Problem, slice_elements: int) -> tuple[dict[str, int], Callab
     if jaxprs.holds_matmul(jaxpr):
         floor = F32_MATMUL_ERROR if problem.dtype == "f32" else TENSOR_CORE_ERROR
 
-    def compare(origin: Mapping[str, Any], inputs: list[Any], outputs: list[Any]) -> list[_Finding]:
-        def cut(operands: Sequence[Operand], arrays: list[Any]) -> list[jax.Array]:
-            return [
-                lax.dynamic_slice(
-                    array,
-                    [jnp.int64(origin.get(axis, 0)) for axis in operand.axes.split()],
-                    _shape(problem, operand.axes.split(), steps),
-                )
-                for operand, array in zip(operands, arrays, strict=True)
-            ]
+    def compare(origin: Mapping[str, Any], inputs: list[Any], got: jax.Array) -> _Finding:
+        def cut(operand: Operand, array: jax.Array) -> jax.Array:
+            axes = operand.axes.split()
+            starts = [jnp.int64(origin.get(axis, 0)) for axis in axes]
+            return lax.dynamic_slice(array, starts, _shape(problem, axes, steps))
 
-        inputs = cut(task.inputs, inputs)
+        inputs = list(map(cut, task.inputs, inputs))
         rounding = functools.partial(_round, dtype=DTYPES[problem.dtype])
         with jax.default_matmul_precision("highest"):
-            exact = jax.tree.leaves(task.reference(*_widen(inputs, jnp.float64)))
-            honest = jaxprs.call_rounding_matmuls(
-                task.reference, rounding, *_widen(inputs, jnp.float32)
+            exact = reference(*widen(inputs, jnp.float64))
+            (honest,) = jaxprs.call_rounding_matmuls(
+                reference, rounding, *widen(inputs, jnp.float32)
             )
-        triples = zip(cut(task.outputs, outputs), exact, honest, strict=True)
-        return [_compare(*triple, floor) for triple in triples]
+        return _compare(cut(output, got), exact, honest, floor)
 
     return steps, jax.jit(compare, compiler_options=_QUICK_COMPILE)
-
-
-def _widen(arrays: Sequence[jax.Array], dtype: Any) -> list[jax.Array]:
-    return [x.astype(dtype) if jnp.issubdtype(x.dtype, jnp.floating) else x for x in arrays]
 
 
 def _round(x: jax.Array, dtype: Any) -> jax.Array:

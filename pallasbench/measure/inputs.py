@@ -8,12 +8,16 @@ import jax
 import jax.numpy as jnp
 
 from pallasbench.errors import WrongResult
-from pallasbench.task import Problem
+from pallasbench.task import Problem, Shape
 
 
 def draw(problem: Problem, seed: int) -> list[jax.Array]:
-    specs = enumerate(zip(problem.task.inputs, problem.inputs, strict=True))
-    arrays = [_draw(operand.draw, spec, seed, index) for index, (operand, spec) in specs]
+    arrays: list[jax.Array] = []
+    for index, (operand, spec) in enumerate(zip(problem.task.inputs, problem.inputs, strict=True)):
+        if operand.saved:
+            arrays.append(_save(operand.saved, spec, *arrays))
+        else:
+            arrays.append(_draw(operand.draw, spec, problem.shape(operand.given), seed, index))
     return list(jax.block_until_ready(arrays))
 
 
@@ -23,9 +27,21 @@ def require_intact(used: Sequence[jax.Array], originals: Sequence[jax.Array]) ->
             raise WrongResult(f"it overwrote input {index}")
 
 
+def widen(arrays: Sequence[jax.Array], dtype: Any) -> list[jax.Array]:
+    return [x.astype(dtype) if jnp.issubdtype(x.dtype, jnp.floating) else x for x in arrays]
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _draw(
+    values: Callable[..., jax.Array], spec: Any, given: Shape, seed: int, index: int
+) -> jax.Array:
+    key = jax.random.fold_in(jax.random.key(seed), index)
+    return values(key, spec.shape, *given).astype(spec.dtype)
+
+
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _draw(values: Callable[..., jax.Array], spec: Any, seed: int, index: int) -> jax.Array:
-    return values(jax.random.fold_in(jax.random.key(seed), index), spec.shape).astype(spec.dtype)
+def _save(values: Callable[..., jax.Array], spec: Any, *earlier: jax.Array) -> jax.Array:
+    return values(*widen(earlier, jnp.float32)).astype(spec.dtype)
 
 
 _equal = jax.jit(jnp.array_equal)

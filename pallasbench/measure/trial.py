@@ -90,11 +90,13 @@ class Trial:
             reason = implementation.unsupported(self._problem, self._target)
         if reason:
             raise Unsupported(reason)
+        keywords = self._problem.keywords
+        function = functools.partial(implementation.function, **keywords)
         if implementation.configure is None:
-            return implementation.function
-        config = implementation.configure(*self._problem.inputs)
+            return function
+        config = implementation.configure(*self._problem.inputs, **keywords)
         self.result = replace(self.result, config=dataclasses.asdict(config))
-        return functools.partial(implementation.function, config=config)
+        return functools.partial(function, config=config)
 
     def _note(self, build: Build) -> None:
         self.result = outcomes.with_build(self.result, build)

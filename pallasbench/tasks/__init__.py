@@ -1,5 +1,28 @@
 """The built-in tasks, one file a family."""
 
-from pallasbench.tasks import attention, elementwise, matmul, rowwise
+from pallasbench.tasks import (
+    attention,
+    blocks,
+    elementwise,
+    genomics,
+    indexing,
+    losses,
+    matmul,
+    normalization,
+    reductions,
+    softmax,
+)
 
-TASKS = (*elementwise.TASKS, *rowwise.TASKS, *matmul.TASKS, *attention.TASKS)
+_FAMILIES = (
+    elementwise,
+    softmax,
+    normalization,
+    reductions,
+    losses,
+    indexing,
+    genomics,
+    matmul,
+    attention,
+    blocks,
+)
+TASKS = tuple(task for family in _FAMILIES for task in family.TASKS)

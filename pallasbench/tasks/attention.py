@@ -5,7 +5,7 @@ import jax.numpy as jnp
 
 from pallasbench.task import Operand, Task
 from pallasbench.tasks.models import MODELS
-from pallasbench.tasks.rowwise import softmax
+from pallasbench.tasks.softmax import softmax
 
 _TOKENS = 8192
 
@@ -50,4 +50,22 @@ FLASH_ATTENTION = Task(
     independent="batch heads queries",
 )
 
-TASKS = (FLASH_ATTENTION,)
+QK_SOFTMAX = Task(
+    name="L2/qk_softmax",
+    category="attention",
+    reference=lambda q, k: softmax(q @ k.mT / q.shape[-1] ** 0.5),
+    inputs=(Operand("heads queries head_dim"), Operand("heads keys head_dim")),
+    outputs=(Operand("heads queries keys"),),
+    sizes={
+        size: {"heads": heads, "queries": queries, "keys": keys, "head_dim": 128}
+        for size, heads, queries, keys in (
+            ("SMALL", 2, 128, 384),
+            ("MEDIUM", 32, 2048, 2048),
+            ("LARGE", 64, 4096, 4096),
+        )
+    },
+    flops=lambda heads, queries, keys, head_dim: 2 * heads * queries * keys * head_dim,
+    independent="heads queries",
+)
+
+TASKS = (QK_SOFTMAX, FLASH_ATTENTION)

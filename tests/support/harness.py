@@ -78,7 +78,7 @@ def command(*args, python=sys.executable):
 
 
 def checkout_environment(**changes):
-    return os.environ | {"PYTHONPATH": str(ROOT)} | changes
+    return os.environ | {"PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT}/baselines"} | changes
 
 
 def cli(*args, cwd, python=sys.executable):

@@ -1,0 +1,23 @@
+"""A built-in task and its kernel, at other lengths."""
+
+from dataclasses import replace
+from typing import Any
+
+from pallasbench import suite
+from pallasbench.implementation import Implementation
+from pallasbench.task import Task
+
+SUITE_TASKS = {task.name: task for task in suite.TASKS}
+_KERNELS = {implementation.task: implementation for implementation in suite.IMPLEMENTATIONS}
+
+type Edge = tuple[Task, Implementation]
+
+
+def edge(base: str, suffix: str, axes: dict[str, int], config: Any = None, **changes: Any) -> Edge:
+    task = replace(SUITE_TASKS[base], name=f"{base}_{suffix}", sizes={"SMALL": axes}, **changes)
+    kernel = replace(_KERNELS[base], task=task.name)
+    return task, replace(kernel, configure=lambda *_: config) if config else kernel
+
+
+def matrix_edge(base: str, suffix: str, rows: int, columns: int, **changes: Any) -> Edge:
+    return edge(base, suffix, {"rows": rows, "columns": columns}, **changes)
