@@ -51,6 +51,8 @@ def with_build(result: Result, build: Build) -> Result:
         registers=build.registers,
         spill_bytes=build.spill_bytes,
         smem_bytes=build.smem_bytes,
+        blocks=build.blocks,
+        threads=build.threads,
         instructions=build.instructions,
         wgmma_serialized=build.wgmma_serialized,
         fingerprint=build.fingerprint,

@@ -84,6 +84,8 @@ class Result:
     registers: int | None = None
     spill_bytes: int | None = None
     smem_bytes: int | None = None
+    blocks: int | None = None
+    threads: int | None = None
     instructions: dict[str, int] | None = None
     wgmma_serialized: bool | None = None
     fingerprint: str | None = None

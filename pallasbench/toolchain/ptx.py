@@ -34,16 +34,34 @@ class Kernel:
         return max(_numbers(r"(\d+) bytes smem", self.ptxas_log), default=0)
 
 
+@dataclass(frozen=True, order=True)
+class Launch:
+    blocks: int
+    threads: int  # In one block.
+    smem_bytes: int = 0
+
+
 @dataclass(frozen=True)
 class Build:
     """The GPU code of one case. Each resource is the most that any of its kernels takes.
 
     `context` is all else that decides what runs: launch parameters and the operations around the
-    kernels. It is None if part of the program is out of sight, as a cuBLAS call is.
+    kernels. It is None if part of the program is out of sight, as a cuBLAS call is. `launches`
+    holds those that are known, which XLA's own are not.
     """
 
     kernels: Sequence[Kernel]
     context: str | None
+    launches: Sequence[Launch] = ()
+
+    @property
+    def blocks(self) -> int | None:
+        return max(self.launches).blocks if self.launches else None
+
+    @property
+    def threads(self) -> int | None:
+        """In a block of the launch that has the most blocks."""
+        return max(self.launches).threads if self.launches else None
 
     @property
     def registers(self) -> int | None:

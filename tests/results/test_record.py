@@ -14,7 +14,10 @@ STORED = sorted((ROOT / "tests/data").glob("format1-*.json"))
 @pytest.mark.parametrize("path", STORED, ids=lambda path: path.name)
 def test_a_stored_run_opens_whole(path, tmp_path):
     Run.read(path).write(tmp_path / "run.json")
-    assert json.loads((tmp_path / "run.json").read_text()) == json.loads(path.read_text())
+    stored, written = (json.loads(p.read_text()) for p in (path, tmp_path / "run.json"))
+    for old, new in zip(stored.pop("results"), written.pop("results"), strict=True):
+        assert new == dict.fromkeys(new) | old  # Keys that were added since are null.
+    assert written == stored
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

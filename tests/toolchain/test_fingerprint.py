@@ -27,6 +27,13 @@ VARIANTS = {
     ),
     "other_op": lambda text: text.replace("+", "-"),
     "other_grid": lambda text: text.replace("8192", "4096"),
+    "clustered": lambda text: text.replace(
+        "(8192,),", '(64,), cluster=(2,), cluster_names=("c",),'
+    ),
+    "two_warpgroups": lambda text: text.replace("grid=", 'num_threads=2, thread_name="t", grid='),
+    "twice": lambda text: text.replace("return plgpu", "add = plgpu").replace(
+        "))(x, y)", "))\n    return add(add(x, y), y)"
+    ),
     "xla_beside": lambda text: text.replace("))(x, y)", "))(x, y[::-1])"),
     "plain": lambda text: text.split("    def body")[0] + "    return x + y\n",
     "plain_commented": lambda text: text.split("    def body")[0] + "    # !\n    return x + y\n",
@@ -55,7 +62,7 @@ def test_comments_and_paths_do_not_count(built):
 
 
 def test_the_code_the_launch_and_the_operations_around_it_do(built):
-    names = ("original", "other_op", "other_grid", "xla_beside", "plain")
+    names = set(VARIANTS) - {"again", "commented", "plain_commented"}
     assert len({built[name]["fingerprint"] for name in names} - {None}) == len(names)
 
 
@@ -71,3 +78,9 @@ def test_spills_and_narrow_accesses_show(built):
 def test_xla_kernels_are_counted(built):
     assert len(built["xla_beside"]["ptx"]) == 2
     assert built["xla"]["registers"] > 0
+
+
+def test_the_launch_is_recorded_in_blocks_and_threads(built):
+    names = ("original", "other_grid", "clustered", "two_warpgroups", "plain")
+    launches = [(built[name]["blocks"], built[name]["threads"]) for name in names]
+    assert launches == [(8192, 128), (4096, 128), (128, 128), (8192, 256), (None, None)]

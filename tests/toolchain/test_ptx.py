@@ -1,4 +1,4 @@
-from pallasbench.toolchain.ptx import Build, Kernel
+from pallasbench.toolchain.ptx import Build, Kernel, Launch
 
 PTX = """
 ld.global.nc.v4.b32 {%r1, %r2, %r3, %r4}, [%rd1];
@@ -31,3 +31,8 @@ def test_what_is_not_known_is_not_zero():
     assert (unseen.smem_bytes, unseen.fingerprint) == (None, None)
     unassembled = Build([Kernel(PTX, "")], "")
     assert (unassembled.registers, unassembled.spill_bytes, unassembled.smem_bytes) == (None,) * 3
+
+
+def test_the_geometry_is_that_of_the_launch_with_the_most_blocks():
+    build = Build([], "", [Launch(8, 384), Launch(4096, 128)])
+    assert (build.blocks, build.threads) == (4096, 128)
