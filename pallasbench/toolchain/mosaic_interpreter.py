@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import re
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
@@ -11,11 +10,10 @@ from unittest import mock
 
 import jax
 import jax.numpy as jnp
-from jax._src import callback, dispatch
+from jax._src import dispatch
 from jax._src.pallas.mosaic_gpu import primitives
 from jax._src.pallas.mosaic_gpu.interpret import (
     gpu_callbacks,
-    jaxpr_interpret,
     race_detection_state,
     shared_memory,
 )
@@ -24,6 +22,7 @@ from jax.interpreters import mlir
 
 from pallasbench.errors import Unsupported, WrongResult
 from pallasbench.toolchain.gpus import Gpu
+from pallasbench.toolchain.shims import block_pairs, cp_async, wgmma
 
 # So few that, at SMALL, each block of a persistent kernel takes several tiles.
 INTERPRETED_SMS = 4
@@ -60,8 +59,6 @@ def interpreted(function: Callable[..., Any]) -> Callable[..., Any]:
             if "RACE DETECTED" in str(error):
                 raise WrongResult(_describe_race(str(error))) from None
             raise
-        finally:
-            _in_flight.clear()
 
     return call
 
@@ -81,7 +78,9 @@ def _extend_interpreter() -> None:
     _honour_store_predicates()
     _lower_mma()
     _ignore_races_on_registers()
-    _make_wgmma_asynchronous()
+    wgmma.install()
+    cp_async.install()
+    block_pairs.install()
 
 
 def _honour_store_predicates() -> None:
@@ -118,87 +117,3 @@ def _ignore_races_on_registers() -> None:
     for name in ("check_read", "check_write"):
         detector = race_detection_state.GPURaceDetectionState
         setattr(detector, name, outside_registers(getattr(detector, name)))
-
-
-# For each warpgroup, oldest first: the shared-memory reads of every wgmma not yet waited for.
-_in_flight: defaultdict[Any, list[list[Any]]] = defaultdict(list)
-
-
-def _make_wgmma_asynchronous() -> None:
-    """Shows the race detector a wgmma's reads, both when it is issued and when it is waited for.
-
-    The stock interpreter records neither, so it passes a kernel that refills a slot too early.
-    """
-    interpreter = jaxpr_interpret.JaxprInterpreter
-    wgmma, dereference = gpu_callbacks.wgmma, gpu_callbacks.wgmma_accumulator_deref
-    interpret, commit_smem = interpreter.interpret, interpreter._interpret_commit_smem_p
-    run_state = interpreter._interpret_run_state_p
-
-    def record(thread: Any, reads: list[Any]) -> None:
-        memory = gpu_callbacks._get_shared_memory()
-        with memory.lock:
-            memory.clocks[thread].inc(memory.thread_to_vc_position(thread))
-            clock = memory.clocks[thread].async_smem_clock.copy()
-        for key, access, source in reads:
-            gpu_callbacks.get_races().check_read(thread, clock, key, access, source_info=source)
-
-    # The decorator wakes the other warpgroups when this one fails; without it they wait for ever.
-    @gpu_callbacks.fail_on_exception
-    def retire(allowed: int, *, thread: Any, token: Any = None) -> Any:
-        pending = _in_flight[_identity(thread)]
-        while len(pending) > allowed:
-            record(thread, pending.pop(0))
-        return token
-
-    @gpu_callbacks.fail_on_exception
-    def issue(**call: Any) -> Any:
-        reads = []
-        for operand in "b" if call.get("a_is_value") else "ab":
-            key_array = call[f"{operand}_allocation_key_as_array"]
-            key = gpu_callbacks.HostAllocationKey.from_array(key_array)
-            transforms = jax.tree.map(int, call[f"{operand}_transforms"])
-            access = gpu_callbacks._get_shared_memory().access(key, transforms)
-            reads.append((key, access, call["source_info"]))
-        record(call["thread"], reads)
-        _in_flight[_identity(call["thread"])].append(reads)
-        return wgmma(**call)
-
-    def wait_then_dereference(**call: Any) -> Any:
-        if call["wait_n"] is not None:
-            retire(int(call["wait_n"]), thread=call["thread"])
-        return dereference(**call)
-
-    def wait(self: Any, allowed: int, token: Any) -> Any:
-        action = functools.partial(retire, allowed)
-        return callback.io_callback(
-            action, gpu_callbacks.TOKEN_SHAPE_DTYPE, thread=self.thread, token=token
-        )
-
-    def interpret_with_waits(self: Any, jaxpr: Any, *args: Any) -> Any:
-        # `interpret` skips wgmma_wait with no hook, so it travels disguised as commit_smem.
-        equations = [
-            e.replace(primitive=primitives.commit_smem_p, params={"wait": e})
-            if e.primitive is primitives.wgmma_wait_p
-            else e
-            for e in jaxpr.eqns
-        ]
-        return interpret(self, jaxpr.replace(eqns=equations), *args)
-
-    def commit_or_wait(self: Any, equation: Any, token: Any, read_operands: Any) -> Any:
-        if "wait" in equation.params:
-            return wait(self, equation.params["wait"].params["n"], token), []
-        return commit_smem(self, equation, token, read_operands)
-
-    def run_state_then_wait(self: Any, *args: Any) -> Any:
-        token, results = run_state(self, *args)
-        return wait(self, 0, token), results
-
-    gpu_callbacks.wgmma = issue
-    gpu_callbacks.wgmma_accumulator_deref = wait_then_dereference
-    interpreter.interpret = interpret_with_waits
-    interpreter._interpret_commit_smem_p = commit_or_wait
-    interpreter._interpret_run_state_p = run_state_then_wait
-
-
-def _identity(thread: Any) -> tuple[int, ...]:
-    return tuple(int(part) for part in jax.tree.leaves(thread))
