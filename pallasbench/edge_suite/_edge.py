@@ -16,7 +16,9 @@ type Edge = tuple[Task, Implementation]
 def edge(base: str, suffix: str, axes: dict[str, int], config: Any = None, **changes: Any) -> Edge:
     task = replace(SUITE_TASKS[base], name=f"{base}_{suffix}", sizes={"SMALL": axes}, **changes)
     kernel = replace(_KERNELS[base], task=task.name)
-    return task, replace(kernel, configure=lambda *_: config) if config else kernel
+    if config:  # Either a configuration, or a function that chooses one for the GPU.
+        kernel = replace(kernel, configure=config if callable(config) else lambda *_, **__: config)
+    return task, kernel
 
 
 def matrix_edge(base: str, suffix: str, rows: int, columns: int, **changes: Any) -> Edge:

@@ -6,7 +6,8 @@ Each takes an optional `config`, and raises `Unsupported` for input that it cann
 from pallasbench.errors import Unsupported
 from pallasbench.kernels.attention import AttentionConfig, flash_attention
 from pallasbench.kernels.elementwise import ElementwiseConfig, add, gelu
-from pallasbench.kernels.hopper_matmul import MatmulConfig, matmul, matmul_gelu
+from pallasbench.kernels.gemm.config import MatmulConfig
+from pallasbench.kernels.gemm.ops import matmul, matmul_gelu
 from pallasbench.kernels.normalization import rmsnorm, rmsnorm_residual, softmax
 from pallasbench.kernels.rowwise import RowConfig
 

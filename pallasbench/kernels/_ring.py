@@ -69,6 +69,6 @@ class Ring:
         plgpu.barrier_arrive(self.released.at[self.slot(step)])
 
 
-def tiles_of_this_block(tiles: int, blocks: int) -> Any:
+def tiles_of_this_block(tiles: Any, blocks: int) -> Any:
     """How many tiles a persistent block takes, when block b takes b, b + blocks, and so on."""
     return lax.div(tiles - lax.axis_index("block") + blocks - 1, jnp.int32(blocks))

@@ -1,6 +1,7 @@
 """What a kernel needs to know about the GPU that it is being traced for."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +14,14 @@ WARPGROUP_THREADS = 128
 HALF_DTYPES = ("bfloat16", "float16")
 FLOAT_DTYPES = (*HALF_DTYPES, "float32")
 
-# The shared-memory layout that TMA writes and wgmma reads, for 16-bit elements.
-SWIZZLED = (plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128))
+
+def swizzled(dtype: Any, row_bytes: int = 128) -> tuple[Any, ...]:
+    """The shared-memory layout that asynchronous copies write and tensor cores read."""
+    tiling = (8, row_bytes // jnp.dtype(dtype).itemsize)
+    return plgpu.TilingTransform(tiling), plgpu.SwizzleTransform(row_bytes)
+
+
+SWIZZLED = swizzled(jnp.bfloat16)  # For any 16-bit type.
 
 
 @dataclass(frozen=True)

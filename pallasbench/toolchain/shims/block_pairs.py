@@ -5,12 +5,13 @@ import functools
 import threading
 from collections import defaultdict
 from typing import Any
+from unittest import mock
 
 import jax
-from jax._src.pallas.mosaic_gpu import primitives
+from jax._src.pallas.mosaic_gpu import core, primitives
 from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks, jaxpr_interpret
 
-from pallasbench.toolchain.shims._hooks import intercept, locate, on_host, state
+from pallasbench.toolchain.shims._hooks import Interpreter, intercept, locate, on_host, state
 
 _PAIR = (0, 1)  # The first block leads.
 _lock = threading.Lock()
@@ -43,6 +44,38 @@ def install() -> None:
         lambda e: e.primitive is primitives.copy_gmem_to_smem_p and e.params["leader_tracked"],
         _copy,
     )
+    _allow_leader_tracked_barriers()
+
+
+def _allow_leader_tracked_barriers() -> None:
+    """Each is allocated as a plain cluster barrier, of which only the leader's copy is used."""
+    run_scoped = Interpreter._interpret_run_scoped_p
+
+    def run_scoped_unawares(*args: Any) -> Any:
+        untracked = property(lambda _: False)
+        with mock.patch.object(core.ClusterBarrierType, "leader_tracked", untracked, create=True):
+            return run_scoped(*args)
+
+    def is_tracked_arrival(equation: Any) -> bool:
+        if equation.primitive is not primitives.barrier_arrive_p:
+            return False
+        return vars(equation.invars[0].aval.dtype).get("leader_tracked", False)
+
+    def arrive(interpreter: Any, equation: Any, token: Any, operands: Any) -> Any:
+        barrier = jaxpr_interpret._get_barrier_allocation_key_from_inval(
+            operands[0], equation.params["transforms_treedef"], operands[1:]
+        )
+        return on_host(arrive_at_leader, interpreter, token, barrier=barrier)
+
+    def arrive_at_leader(thread: Any, _: Any, barrier: Any) -> None:
+        key = gpu_callbacks.HostAllocationKey.from_array(barrier)
+        pair, clock = gpu_callbacks._get_shared_memory().get_barrier_and_increment_clock(
+            key, thread
+        )
+        pair.barriers[0].arrive(thread, clock)
+
+    Interpreter._interpret_run_scoped_p = run_scoped_unawares
+    intercept(is_tracked_arrival, arrive)
 
 
 def _in_block(key: Any, block: int) -> Any:
@@ -71,12 +104,15 @@ def _multiply_in_pair(call: dict[str, Any]) -> None:
     for rows in _PAIR:
         for columns in _PAIR:
             quarter = gpu_callbacks.TcGen05Mma(
-                call["mesh_location"],
-                thread,
-                *(_in_block(acc, rows), _half(acc_access, 1, columns)),
-                *(_in_block(a, rows), a_access),
-                *(_in_block(b, columns), b_access),
-                bool(call["accumulate"]),
+                mesh_location=call["mesh_location"],
+                thread=thread,
+                acc_key=_in_block(acc, rows),
+                acc_access=_half(acc_access, 1, columns),
+                a_key=_in_block(a, rows),
+                a_access=a_access,
+                b_key=_in_block(b, columns),
+                b_access=b_access,
+                accumulate=bool(call["accumulate"]),
                 source_info=call["source_info"],
             )
             memory.execute_pipelineable_async_task(quarter, thread)

@@ -1,0 +1,184 @@
+"""Blocks of a transformer, composed of the other kernels. Only free reshapes lie between them."""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+
+from pallasbench.errors import Unsupported
+from pallasbench.kernels.attention import AttentionConfig, flash_attention
+from pallasbench.kernels.gemm.config import MatmulConfig
+from pallasbench.kernels.gemm.ops import matmul, matmul_residual, swiglu
+from pallasbench.kernels.normalization import rmsnorm
+
+
+@dataclass(frozen=True)
+class MlpConfig:
+    up: MatmulConfig
+    down: MatmulConfig
+
+    @classmethod
+    def choose(cls, x: Any, gate: Any, up: Any, down: Any) -> "MlpConfig":
+        return cls(
+            MatmulConfig.choose(_rows(x, gate), gate, up), MatmulConfig.choose(_rows(x, down), down)
+        )
+
+    @classmethod
+    def candidates(cls, x: Any, gate: Any, up: Any, down: Any) -> Iterator["MlpConfig"]:
+        return _one_change_each(
+            cls.choose(x, gate, up, down),
+            up=MatmulConfig.candidates(_rows(x, gate), gate, up),
+            down=MatmulConfig.candidates(_rows(x, down), down),
+        )
+
+
+@dataclass(frozen=True)
+class SelfAttentionConfig:
+    """`inward` serves the projections of Q, K and V, and `outward` that of the output."""
+
+    inward: MatmulConfig
+    attention: AttentionConfig
+    outward: MatmulConfig
+
+    @classmethod
+    def choose(cls, x: Any, wq: Any, *_: Any, causal: bool = False) -> "SelfAttentionConfig":
+        inward, q, outward = _attention_operands(x, wq)
+        return cls(
+            MatmulConfig.choose(*inward),
+            AttentionConfig.choose(q, q, q, causal=causal),
+            MatmulConfig.choose(*outward),
+        )
+
+    @classmethod
+    def candidates(
+        cls, x: Any, wq: Any, *_: Any, causal: bool = False
+    ) -> Iterator["SelfAttentionConfig"]:
+        inward, q, outward = _attention_operands(x, wq)
+        return _one_change_each(
+            cls.choose(x, wq, causal=causal),
+            inward=MatmulConfig.candidates(*inward),
+            attention=AttentionConfig.candidates(q, q, q, causal=causal),
+            outward=MatmulConfig.candidates(*outward),
+        )
+
+
+@dataclass(frozen=True)
+class TransformerConfig:
+    attention: SelfAttentionConfig
+    mlp: MlpConfig
+
+    @classmethod
+    def choose(cls, x: Any, _: Any, wq: Any, *rest: Any) -> "TransformerConfig":
+        return cls(SelfAttentionConfig.choose(x, wq, causal=True), MlpConfig.choose(x, *rest[-3:]))
+
+    @classmethod
+    def candidates(cls, x: Any, scale: Any, wq: Any, *rest: Any) -> Iterator["TransformerConfig"]:
+        return _one_change_each(
+            cls.choose(x, scale, wq, *rest),
+            attention=SelfAttentionConfig.candidates(x, wq, causal=True),
+            mlp=MlpConfig.candidates(x, *rest[-3:]),
+        )
+
+
+def gated_mlp(
+    x: jax.Array,
+    gate: jax.Array,
+    up: jax.Array,
+    down: jax.Array,
+    *,
+    config: MlpConfig | None = None,
+) -> jax.Array:
+    """(silu(x @ gate) * (x @ up)) @ down, along the last axis of x."""
+    return _mlp(x, (gate, up, down), None, config)
+
+
+def multi_head_attention(
+    x: jax.Array,
+    wq: jax.Array,
+    wk: jax.Array,
+    wv: jax.Array,
+    wo: jax.Array,
+    *,
+    causal: bool = False,
+    config: SelfAttentionConfig | None = None,
+) -> jax.Array:
+    """Self-attention over (B, S, X). wq, wk and wv are (X, H, D), and wo is (H, D, X)."""
+    return _self_attention(x, (wq, wk, wv, wo), None, causal, config)
+
+
+def transformer_block(
+    x: jax.Array,
+    attention_scale: jax.Array,
+    wq: jax.Array,
+    wk: jax.Array,
+    wv: jax.Array,
+    wo: jax.Array,
+    mlp_scale: jax.Array,
+    gate: jax.Array,
+    up: jax.Array,
+    down: jax.Array,
+    *,
+    config: TransformerConfig | None = None,
+) -> jax.Array:
+    """Causal `multi_head_attention`, then `gated_mlp`: each after an rmsnorm, with its residual."""
+    attention, mlp = (config.attention, config.mlp) if config else (None, None)
+    x = _self_attention(rmsnorm(x, attention_scale), (wq, wk, wv, wo), x, True, attention)
+    return _mlp(rmsnorm(x, mlp_scale), (gate, up, down), x, mlp)
+
+
+def _mlp(x: jax.Array, weights: Any, residual: Any, config: MlpConfig | None) -> jax.Array:
+    gate, up, down = weights
+    if gate.ndim != 2 or x.shape[-1:] != gate.shape[:1] or down.shape != gate.shape[::-1]:
+        raise Unsupported(
+            "a gated MLP needs (..., X), (X, F), (X, F) and (F, X); "
+            f"got {[y.shape for y in (x, *weights)]}"
+        )
+    config = config or MlpConfig.choose(x, *weights)
+    hidden = swiglu(x.reshape(-1, len(gate)), gate, up, config=config.up)
+    return _project(hidden, down, residual, config.down).reshape(x.shape)
+
+
+def _self_attention(
+    x: jax.Array, weights: Any, residual: Any, causal: bool, config: SelfAttentionConfig | None
+) -> jax.Array:
+    *inward, wo = weights
+    shape = (*x.shape[2:], *wo.shape[:2])
+    if x.ndim != 3 or wo.shape[2:] != shape[:1] or any(w.shape != shape for w in inward):
+        raise Unsupported(
+            "self-attention needs (B, S, X), three of (X, H, D), and (H, D, X); "
+            f"got {[y.shape for y in (x, *weights)]}"
+        )
+    config = config or SelfAttentionConfig.choose(x, *weights, causal=causal)
+    rows = x.reshape(-1, x.shape[2])
+    q, k, v = (
+        matmul(rows, w.reshape(len(w), -1), config=config.inward).reshape(*x.shape[:2], *shape[1:])
+        for w in inward
+    )
+    heads = flash_attention(q, k, v, causal=causal, config=config.attention).reshape(len(rows), -1)
+    return _project(heads, wo.reshape(-1, x.shape[2]), residual, config.outward).reshape(x.shape)
+
+
+def _project(x: jax.Array, w: jax.Array, residual: Any, config: MatmulConfig) -> jax.Array:
+    if residual is None:
+        return matmul(x, w, config=config)
+    return matmul_residual(x, w, residual.reshape(len(x), -1), config=config)
+
+
+def _rows(x: Any, w: Any) -> jax.ShapeDtypeStruct:
+    """The left operand that `w` meets: one row for each token of x."""
+    return jax.ShapeDtypeStruct((math.prod(x.shape[:-1]), w.shape[0]), x.dtype)
+
+
+def _attention_operands(x: Any, wq: Any) -> tuple[Any, Any, Any]:
+    hidden, heads, head_dim = wq.shape
+    inward = jax.ShapeDtypeStruct((hidden, heads * head_dim), x.dtype)
+    outward = jax.ShapeDtypeStruct(inward.shape[::-1], x.dtype)
+    q = jax.ShapeDtypeStruct((*x.shape[:2], heads, head_dim), x.dtype)
+    return (_rows(x, inward), inward), q, (_rows(x, outward), outward)
+
+
+def _one_change_each(chosen: Any, **options: Iterable[Any]) -> Iterator[Any]:
+    changed = (replace(chosen, **{part: o}) for part, each in options.items() for o in each)
+    return iter(dict.fromkeys([chosen, *changed]))

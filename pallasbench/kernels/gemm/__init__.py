@@ -1,0 +1,1 @@
+"""The matmul family: one kernel an architecture, handed a `Product`."""

@@ -1,0 +1,168 @@
+"""The Ampere matmul: a block is four warps, two by two, and takes one tile.
+
+cp.async fills a ring of stages, 32 deep in K. Each half of a stage goes to registers by ldmatrix
+while mma works on the half before it, so the one barrier in a step stalls no tensor core.
+"""
+
+import functools
+import itertools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallasbench.kernels.device import swizzled
+from pallasbench.kernels.gemm import stores
+from pallasbench.kernels.gemm.config import AMPERE_STEP_BYTES, MatmulConfig
+from pallasbench.kernels.gemm.product import STRIP, TILE_M, Product, Tile
+from pallasbench.kernels.gemm.schedule import Schedule
+
+DEPTH = AMPERE_STEP_BYTES // 2
+MMA_K = 16
+RUN = 16  # Rows of a strip that leave at once, 16 bytes a thread.
+# Mosaic GPU sets the warps two by two only for so few rows. Four by one reads 25% more.
+SLAB = 32
+
+# A single row of a strip is too short for 128 threads, so each warp holds all of it.
+_ONE_ROW = plgpu.Layout.TILED(
+    plgpu.Tiling(((STRIP,), (2,))), warp_dims=(plgpu.Replicated(4),), lane_dims=(-2,), vector_dim=-1
+)
+
+
+def multiply(product: Product, config: MatmulConfig) -> jax.Array:
+    dtype, weights = product.a.dtype, len(product.weights)
+    width, k_steps, stages = config.tile_n // weights, product.k // DEPTH, config.stages
+    schedule = functools.partial(Schedule, width=width, cluster=1, band=config.band)
+    blocks = schedule(product).most_tiles
+    lhs, rhs, acc_layout = (
+        layout(dtype, m_warps=2)
+        for layout in (plgpu.Layout.MMA_LHS, plgpu.Layout.MMA_RHS, plgpu.Layout.MMA_ACC)
+    )
+
+    copy_layout = plgpu.Layout.SMEM_GMEM_COPY((TILE_M, STRIP), dtype, 128)
+    tops, strips = range(0, TILE_M, SLAB), list(enumerate(range(0, width, STRIP)))
+
+    def matmul_body(gmem: Product, out_gmem: Any, smems: Any) -> None:
+        (a_smem, w_smems), (out_smem, plain_smem) = smems
+        barrier = functools.partial(plgpu.wait_gmem_to_smem, 0)  # Mosaic GPU has no bare one.
+
+        def fetch(tile: Tile, step: Any, slot: Any) -> None:
+            # Past the last step it is fetched again, which spares the loop a branch.
+            ks = pl.ds(jnp.minimum(step, k_steps - 1) * DEPTH, DEPTH)
+            a_window = gmem.window(gmem.a, tile, pl.ds(tile.row, TILE_M), ks)
+            windows = [a_window, *gmem.weight_windows(tile, ks, width)]
+            for window, smem in zip(windows, [a_smem, *w_smems], strict=True):
+                plgpu.copy_gmem_to_smem(
+                    window, smem.at[slot], oob_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS
+                )
+
+        def wait_for_next_stage() -> None:
+            """Also a barrier, after which no warp still reads the stage before."""
+            plgpu.wait_gmem_to_smem((stages - 2) * (1 + weights))
+
+        def fragments(slot: Any, half: int) -> Any:
+            ks = slice(half * MMA_K, (half + 1) * MMA_K)
+            a = plgpu.load(a_smem.at[slot], layout=lhs)
+            ws = [plgpu.load(gmem.as_k_by_n(w.at[slot]), layout=rhs)[ks] for w in w_smems]
+            return [a[top : top + SLAB, ks] for top in tops], ws
+
+        def mma(sums: Any, operands: Any) -> Any:
+            slabs, ws = operands
+            return [
+                [plgpu.mma(acc, a, w) for acc, w in zip(accs, ws, strict=True)]
+                for accs, a in zip(sums, slabs, strict=True)
+            ]
+
+        def sum_tile(tile: Tile) -> Any:
+            def advance(step: jax.Array, carry: Any) -> Any:
+                sums, first_half, slot, spare = carry
+                second_half = fragments(slot, 1)
+                fetch(tile, step + stages - 1, spare)
+                sums = mma(sums, first_half)
+                wait_for_next_stage()
+                following = jnp.where(slot == stages - 1, 0, slot + 1)
+                first_half = fragments(following, 0)
+                return mma(sums, second_half), first_half, following, slot
+
+            for step in range(stages - 1):
+                fetch(tile, step, step)
+            wait_for_next_stage()
+            zeros = plgpu.layout_cast(jnp.zeros((SLAB, width), jnp.float32), acc_layout)
+            start = (
+                [[zeros] * weights] * len(tops),
+                fragments(0, 0),
+                jnp.int32(0),
+                jnp.int32(stages - 1),
+            )
+            return lax.fori_loop(0, k_steps, advance, start)[0]
+
+        def send(tile: Tile, strip: int) -> None:
+            values = plgpu.load(out_smem.at[strip], layout=copy_layout)
+
+            def target(rows: Any) -> Any:
+                return gmem.window(out_gmem, tile, rows, pl.ds(tile.column + strip * STRIP, STRIP))
+
+            def copy_all() -> None:
+                target(pl.ds(tile.row, TILE_M))[...] = values
+
+            def copy(offset: Any, count: int) -> None:
+                rows, layout = (offset, tile.row + offset), _ONE_ROW
+                if count > 1:
+                    rows = (pl.ds(offset, count), pl.ds(tile.row + offset, count))
+                    layout = plgpu.Layout.WG_STRIDED((count, STRIP), vec_size=8)
+                run = plgpu.load(plain_smem.at[rows[0]], layout=layout, optimized=False)
+                target(rows[1])[...] = run
+
+            def copy_owned() -> None:
+                plain_smem[...] = values  # A swizzled strip cannot be read from just any row.
+                barrier()
+                stores.each_owned_run(tile, tile.row, TILE_M, RUN, copy)
+                barrier()
+
+            if gmem.grouped or gmem.m % TILE_M:
+                lax.cond(tile.owns(tile.row, TILE_M), copy_all, copy_owned)
+            else:
+                copy_all()
+
+        def compute_tile(_: jax.Array, owned: Tile) -> None:
+            # cp.async cannot clip, so a tile at the edge slides back and stores only what it owns.
+            row = jnp.maximum(owned.row, owned.first_row)
+            tile = owned._replace(
+                row=pl.multiple_of(jnp.minimum(owned.row, gmem.m - TILE_M), 8),
+                column=pl.multiple_of(jnp.minimum(owned.column, gmem.n - width), STRIP),
+                first_row=row,
+            )
+            sums = sum_tile(tile)
+            barrier()  # The output is staged where the operands were.
+            for (strip, start), (top, accs) in itertools.product(
+                strips, zip(tops, sums, strict=True)
+            ):
+                extras = gmem.load_extras(tile.row + top, tile.column + start, SLAB, acc_layout)
+                values = [acc[:, start : start + STRIP] for acc in accs]
+                out_smem[strip, top : top + SLAB] = gmem.finish(tile, values, extras)
+            barrier()
+            for strip, start in strips:
+                pl.when(tile.column + start >= owned.column)(functools.partial(send, tile, strip))
+
+        schedule(gmem).each(blocks, compute_tile)
+
+    def staged(*shape: int) -> Any:
+        transforms = swizzled(dtype, min(shape[-1] * dtype.itemsize, 128))
+        return plgpu.SMEM((stages, *shape), dtype, transforms=transforms)
+
+    operands = [staged(TILE_M, DEPTH), [staged(*product.weight_shape(DEPTH, width))] * weights]
+    output = [
+        plgpu.SMEM((len(strips), TILE_M, STRIP), dtype, transforms=swizzled(dtype)),
+        plgpu.SMEM((TILE_M, STRIP), dtype),
+    ]
+    return plgpu.kernel(
+        matmul_body,
+        out_type=product.out,
+        scratch_types=[plgpu.RefUnion(operands, output)],
+        grid=(blocks,),
+        grid_names=("block",),
+        compiler_params=plgpu.CompilerParams(approx_math=True, unsafe_no_auto_barriers=True),
+    )(product)

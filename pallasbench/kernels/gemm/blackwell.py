@@ -1,0 +1,150 @@
+"""The Blackwell matmul: persistent, with its sums in tensor memory.
+
+One warp feeds a ring of stages by TMA, and another issues tcgen05 MMAs. A warpgroup finishes one
+accumulator while the next fills. Two blocks can work as a pair on a tile 256 rows high, each
+holding half of the weights; the first of them issues the MMAs for both.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallasbench.kernels._ring import Ring
+from pallasbench.kernels.device import current_device, swizzled
+from pallasbench.kernels.gemm import stores
+from pallasbench.kernels.gemm.config import TMA_STEP_BYTES, MatmulConfig
+from pallasbench.kernels.gemm.product import STRIP, TILE_M, Product, Tile
+from pallasbench.kernels.gemm.schedule import Schedule
+
+ACCUMULATORS = 2
+LOAD_WARP, MMA_WARP = 0, 1
+LAYOUT = plgpu.Layout.TCGEN05
+
+
+def multiply(product: Product, config: MatmulConfig) -> jax.Array:
+    dtype, weights = product.a.dtype, len(product.weights)
+    width, depth = config.tile_n // weights, TMA_STEP_BYTES // dtype.itemsize
+    k_steps = product.k // depth
+    schedule = functools.partial(Schedule, width=width, cluster=config.cluster, band=config.band)
+    clusters = min(schedule(product).most_tiles, current_device().sms // config.cluster)
+    pair = "cluster" if config.cluster > 1 else None
+
+    def matmul_body(
+        gmem: Product, out_gmem: Any, smems: Any, sums_tmem: Any, stage_bars: Any, sum_bars: Any
+    ) -> None:
+        a_smem, w_smems, out_smem = smems
+        stages, accumulators = Ring(*stage_bars), Ring(*sum_bars)
+        warpgroup, block_in_pair = lax.axis_index("warpgroup"), lax.axis_index("cluster")
+
+        def sums(slot: jax.Array, weight: int, start: int, columns: int) -> Any:
+            return sums_tmem.at[:, pl.ds(slot * config.tile_n + weight * width + start, columns)]
+
+        def copy(source: Any, destination: Any, filled: Any, split_axis: int) -> None:
+            halves = plgpu.CopyPartition.PARTITIONED(split_axis) if pair else None
+            plgpu.copy_gmem_to_smem(
+                source, destination, filled, collective_axes=pair, leader_tracked=halves
+            )
+
+        def load_tile(turn: jax.Array, tile: Tile) -> None:
+            @pl.loop(0, k_steps)
+            def _(i: jax.Array) -> None:
+                slot, filled = stages.claim(turn * k_steps + i)
+                rows, ks = pl.ds(tile.row, TILE_M * config.cluster), pl.ds(i * depth, depth)
+                copy(gmem.window(gmem.a, tile, rows, ks), a_smem.at[slot], filled, 0)
+                for window, w_smem in zip(
+                    gmem.weight_windows(tile, ks, width), w_smems, strict=True
+                ):
+                    copy(window, w_smem.at[slot], filled, 0 if gmem.transposed else 1)
+
+        def multiply_tile(turn: jax.Array, _: Tile) -> None:
+            accumulator, summed = accumulators.claim(turn)
+
+            @pl.loop(0, k_steps)
+            def _step(i: jax.Array) -> None:
+                slot = stages.wait(turn * k_steps + i)
+                for weight, w_smem in enumerate(w_smems):
+                    plgpu.tcgen05_mma(
+                        sums(accumulator, weight, 0, width),
+                        a_smem.at[slot],
+                        gmem.as_k_by_n(w_smem.at[slot]),
+                        accumulate=i > 0,
+                        collective_axis=pair,
+                    )
+                plgpu.tcgen05_commit_arrive(stages.released.at[slot], collective_axis=pair)
+
+            plgpu.tcgen05_commit_arrive(summed, collective_axis=pair)
+
+        def finish_tile(turn: jax.Array, tile: Tile) -> None:
+            row = tile.row + block_in_pair * TILE_M
+            accumulator = accumulators.wait(turn)
+
+            def strip(start: int) -> jax.Array:
+                extras = gmem.load_extras(row, tile.column + start, TILE_M, LAYOUT)
+                values = [
+                    plgpu.async_load_tmem(sums(accumulator, weight, start, STRIP), layout=LAYOUT)
+                    for weight in range(weights)
+                ]
+                plgpu.wait_load_tmem()
+                if start + STRIP == width:
+                    accumulators.release(turn)
+                return gmem.finish(tile, values, extras)
+
+            stores.store_by_tma(gmem, tile, row, width, strip, out_smem, out_gmem)
+
+        @pl.when(warpgroup == 0)
+        def _producers() -> None:
+            @plgpu.warp_map
+            def _(warp: jax.Array) -> None:
+                @pl.when(warp == LOAD_WARP)
+                def _load() -> None:
+                    stages.drain(schedule(gmem).each(clusters, load_tile) * k_steps)
+
+                @pl.when((warp == MMA_WARP) & (block_in_pair == 0))
+                def _multiply() -> None:
+                    accumulators.drain(schedule(gmem).each(clusters, multiply_tile))
+
+        @pl.when(warpgroup == 1)
+        def _epilogue() -> None:
+            schedule(gmem).each(clusters, finish_tile)
+            plgpu.wait_smem_to_gmem(0)
+
+    def staged(*shape: int) -> Any:
+        return plgpu.SMEM((config.stages, *shape), dtype, transforms=swizzled(dtype))
+
+    ordered = {"num_barriers": ACCUMULATORS, "orders_tensor_core": True}
+    emptied = (
+        plgpu.ClusterBarrier(collective_axes=(pair,), leader_tracked=True, **ordered)
+        if pair
+        else plgpu.Barrier(**ordered)
+    )
+    tmem_columns = pl.next_power_of_2(ACCUMULATORS * config.tile_n)
+    return plgpu.kernel(
+        matmul_body,
+        out_type=product.out,
+        scratch_types=[
+            [
+                staged(TILE_M, depth),
+                [staged(*product.weight_shape(depth, width // config.cluster))] * weights,
+                stores.staging(product, rows=TILE_M),
+            ],
+            plgpu.TMEM((TILE_M, tmem_columns), jnp.float32, collective=bool(pair)),
+            [
+                plgpu.Barrier(num_arrivals=1 + weights, num_barriers=config.stages),
+                plgpu.Barrier(num_barriers=config.stages, orders_tensor_core=True),
+            ],
+            [plgpu.Barrier(**ordered), emptied],
+        ],
+        grid=(clusters,),
+        grid_names=("block",),
+        cluster=(config.cluster,),
+        cluster_names=("cluster",),
+        num_threads=2,
+        thread_name="warpgroup",
+        # The waits and commits around a strip are barriers already.
+        compiler_params=plgpu.CompilerParams(approx_math=True, unsafe_no_auto_barriers=True),
+    )(product)

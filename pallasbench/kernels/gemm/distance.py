@@ -1,0 +1,68 @@
+"""Distances between rows, from their products and their norms."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallasbench.errors import Unsupported
+from pallasbench.kernels.device import HALF_DTYPES, require_dtype
+from pallasbench.kernels.gemm.config import MatmulConfig
+from pallasbench.kernels.gemm.launch import launch
+from pallasbench.kernels.gemm.product import STRIP, TILE_M, Form, Product
+
+_ROWS = 32  # A block's share of the norms. Eight threads read each row, 16 bytes at a time.
+
+
+def pairwise_distance(x: jax.Array, *, config: MatmulConfig | None = None) -> jax.Array:
+    """The Euclidean distance between every two rows, as sqrt(|a|^2 + |b|^2 - 2 a.b).
+
+    The diagonal is exactly 0. Elsewhere, distances below about 1% of the norms lose accuracy.
+    """
+    require_dtype("pairwise_distance", HALF_DTYPES, x)
+    if x.ndim != 2 or x.size == 0 or x.shape[1] % STRIP:
+        raise Unsupported(
+            f"pairwise_distance needs (points, features), features a multiple of 64; got {x.shape}"
+        )
+
+    def epilogue(dots: Any, row_norms: Any, column_norms: Any, on_diagonal: Any) -> jax.Array:
+        squared = jnp.maximum(row_norms + column_norms - 2 * dots, 0)
+        return jnp.where(on_diagonal, 0, jnp.sqrt(squared))
+
+    points = len(x)
+    x = jnp.pad(x, ((0, -points % TILE_M), (0, 0)))
+    norms = _squared_norms(x)
+    product = Product(
+        x,
+        (x,),
+        (norms, norms, None),
+        forms=(Form.PER_ROW, Form.PER_COLUMN, Form.ON_DIAGONAL),
+        epilogue=epilogue,
+        transposed=True,
+    )
+    return launch("pairwise_distance", product, config)[:points, :points]
+
+
+def _squared_norms(x: jax.Array) -> jax.Array:
+    layout = plgpu.Layout.SMEM_GMEM_COPY((_ROWS, STRIP), x.dtype, 128)
+
+    def norms_body(x_gmem: Any, out_gmem: Any) -> None:
+        rows = pl.ds(lax.axis_index("block") * _ROWS, _ROWS)
+
+        def add(i: jax.Array, squares: jax.Array) -> jax.Array:
+            window = x_gmem.at[rows, pl.ds(i * STRIP, STRIP)]
+            values = plgpu.load(window, layout=layout, optimized=False).astype(jnp.float32)
+            return squares + values * values
+
+        zeros = plgpu.layout_cast(jnp.zeros((_ROWS, STRIP), jnp.float32), layout)
+        out_gmem[rows] = lax.fori_loop(0, x.shape[1] // STRIP, add, zeros).sum(axis=1)
+
+    return plgpu.kernel(
+        norms_body,
+        out_type=jax.ShapeDtypeStruct(x.shape[:1], jnp.float32),
+        grid=(len(x) // _ROWS,),
+        grid_names=("block",),
+    )(x)

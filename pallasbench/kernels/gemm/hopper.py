@@ -1,0 +1,137 @@
+"""The Hopper matmul: persistent and warp-specialised.
+
+One warpgroup feeds a ring of shared-memory stages by TMA. Two others each multiply half the tile's
+rows with wgmma. Two blocks form a cluster along M and share each tile of weights by multicast.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallasbench.kernels._ring import CONSUMER_REGISTERS, CONSUMERS, PRODUCER_REGISTERS, Ring
+from pallasbench.kernels.device import current_device, swizzled
+from pallasbench.kernels.gemm import stores
+from pallasbench.kernels.gemm.config import TMA_STEP_BYTES, MatmulConfig
+from pallasbench.kernels.gemm.product import STRIP, TILE_M, Product, Tile
+from pallasbench.kernels.gemm.schedule import Schedule
+
+ROWS = TILE_M // CONSUMERS
+
+
+def multiply(product: Product, config: MatmulConfig) -> jax.Array:
+    dtype, weights = product.a.dtype, len(product.weights)
+    width, depth = config.tile_n // weights, TMA_STEP_BYTES // dtype.itemsize
+    k_steps = product.k // depth
+    schedule = functools.partial(Schedule, width=width, cluster=config.cluster, band=config.band)
+    clusters = min(schedule(product).most_tiles, current_device().sms // config.cluster)
+    cluster_axis = "cluster" if config.cluster > 1 else None
+    acc_types = [plgpu.ACC((ROWS, width), jnp.float32)] * weights
+
+    def matmul_body(
+        gmem: Product, out_gmem: Any, a_smem: Any, w_smems: Any, out_smem: Any, bars: Any
+    ) -> None:
+        ring = Ring(*bars)
+        warpgroup = lax.axis_index("warpgroup")
+
+        def top(tile: Tile) -> jax.Array:
+            return tile.row + lax.axis_index("cluster") * TILE_M
+
+        def load_tile(turn: jax.Array, tile: Tile) -> None:
+            @pl.loop(0, k_steps)
+            def _(i: jax.Array) -> None:
+                slot, filled = ring.claim(turn * k_steps + i)
+                ks = pl.ds(i * depth, depth)
+                a_window = gmem.window(gmem.a, tile, pl.ds(top(tile), TILE_M), ks)
+                plgpu.copy_gmem_to_smem(a_window, a_smem.at[slot], filled)
+                for window, w_smem in zip(
+                    gmem.weight_windows(tile, ks, width), w_smems, strict=True
+                ):
+                    plgpu.copy_gmem_to_smem(
+                        window, w_smem.at[slot], filled, collective_axes=cluster_axis
+                    )
+
+        def issue(step: jax.Array, accs: Any) -> None:
+            slot = ring.slot(step)
+            a_half = a_smem.at[slot, pl.ds(warpgroup * ROWS, ROWS)]
+            for acc, w_smem in zip(accs, w_smems, strict=True):
+                plgpu.wgmma(acc, a_half, gmem.as_k_by_n(w_smem.at[slot]))
+
+        def sum_steps(first_step: jax.Array, steps: int) -> list[jax.Array]:
+            def accumulate(*accs: Any) -> list[jax.Array]:
+                def advance(step: jax.Array) -> None:
+                    ring.wait(step)
+                    issue(step, accs)
+                    plgpu.wgmma_wait(weights)  # Keeps this step in flight; the last has finished.
+                    ring.release(step - 1)
+
+                issue(first_step, accs)
+                if steps > 1:
+                    pl.loop(1, steps)(lambda i: advance(first_step + i))
+                return [acc[...] for acc in accs]
+
+            # With no wait between zeroing and the first wgmma, ptxas folds the one into the other.
+            ring.wait(first_step)
+            sums = pl.run_scoped(accumulate, *acc_types)
+            ring.release(first_step + steps - 1)
+            return sums
+
+        def sum_with_promotion(first_step: jax.Array) -> list[jax.Array]:
+            """wgmma keeps about 14 bits of an fp8 sum, so each step is added up outside it."""
+
+            def add(i: jax.Array, totals: list[jax.Array]) -> list[jax.Array]:
+                return list(map(jnp.add, totals, sum_steps(first_step + i, 1)))
+
+            zeros = plgpu.layout_cast(jnp.zeros((ROWS, width), jnp.float32), plgpu.Layout.WGMMA)
+            return lax.fori_loop(0, k_steps, add, [zeros] * weights)
+
+        def compute_tile(turn: jax.Array, tile: Tile) -> None:
+            first_step, row = turn * k_steps, top(tile) + warpgroup * ROWS
+            sums = sum_with_promotion(first_step) if gmem.fp8 else sum_steps(first_step, k_steps)
+            # The tensor cores are idle now, so all of these loads share one wait for memory.
+            extras = {
+                start: gmem.load_extras(row, tile.column + start, ROWS, plgpu.Layout.WGMMA)
+                for start in range(0, width, STRIP)
+            }
+
+            def strip(start: int) -> jax.Array:
+                return gmem.finish(tile, [x[:, start : start + STRIP] for x in sums], extras[start])
+
+            stores.store_by_tma(gmem, tile, row, width, strip, out_smem.at[warpgroup], out_gmem)
+
+        @pl.when(warpgroup == CONSUMERS)
+        def _producer() -> None:
+            plgpu.set_max_registers(PRODUCER_REGISTERS, action="decrease")
+            ring.drain(schedule(gmem).each(clusters, load_tile) * k_steps)
+
+        @pl.when(warpgroup < CONSUMERS)
+        def _consumer() -> None:
+            plgpu.set_max_registers(CONSUMER_REGISTERS, action="increase")
+            schedule(gmem).each(clusters, compute_tile)
+            plgpu.wait_smem_to_gmem(0)
+
+    def stages(*shape: int) -> Any:
+        return plgpu.SMEM((config.stages, *shape), dtype, transforms=swizzled(dtype))
+
+    return plgpu.kernel(
+        matmul_body,
+        out_type=product.out,
+        scratch_types=[
+            stages(TILE_M, depth),
+            [stages(*product.weight_shape(depth, width))] * weights,
+            stores.staging(product, CONSUMERS, rows=ROWS),
+            Ring.barriers(config.stages, copies=1 + weights, cluster_axis=cluster_axis),
+        ],
+        grid=(clusters,),
+        grid_names=("block",),
+        cluster=(config.cluster,),
+        cluster_names=("cluster",),
+        num_threads=CONSUMERS + 1,
+        thread_name="warpgroup",
+        # The waits and commits around a strip are barriers already.
+        compiler_params=plgpu.CompilerParams(approx_math=True, unsafe_no_auto_barriers=True),
+    )(product)

@@ -1,0 +1,138 @@
+"""What a matmul kernel computes, apart from the architecture that does it."""
+
+import enum
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+TILE_M = 128
+STRIP = 64  # The epilogue works on this many columns at a time: one 128-byte swizzle row.
+
+
+class Form(enum.Enum):
+    """How an operand of the epilogue is laid over the (M, N) output."""
+
+    SCALAR = enum.auto()
+    PER_ROW = enum.auto()
+    PER_COLUMN = enum.auto()
+    MATRIX = enum.auto()
+    ON_DIAGONAL = enum.auto()  # Has no array: it is true where the row is the column.
+
+
+class Tile(NamedTuple):
+    """A block's share of the output. Of the rows from `row` on, it owns [first_row, end_row)."""
+
+    matrix: Any  # The batch, or the group.
+    row: Any
+    column: Any
+    first_row: Any
+    end_row: Any
+
+    def owns(self, row: Any, rows: int) -> Any:
+        return (self.first_row <= row) & (row + rows <= self.end_row)
+
+
+_STATIC = {"static": True}
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Product:
+    """`epilogue(*(a @ w for w in weights), *extras)`, on f32 values.
+
+    `a` is (M, K), or (batch, M, K) with weights to match. Weights are (K, N), or (N, K) if
+    `transposed`; with `group_sizes` they are one such matrix a group. Inside a kernel, the arrays
+    are references to global memory.
+    """
+
+    a: Any
+    weights: tuple[Any, ...]
+    extras: tuple[Any, ...] = ()
+    group_sizes: Any = None
+    forms: tuple[Form, ...] = field(default=(), metadata=_STATIC)
+    epilogue: Callable[..., jax.Array] | None = field(default=None, metadata=_STATIC)
+    transposed: bool = field(default=False, metadata=_STATIC)
+    out_dtype: Any = field(default=None, metadata=_STATIC)
+
+    @property
+    def batches(self) -> int:
+        return int(self.a.shape[0]) if len(self.a.shape) == 3 else 1
+
+    @property
+    def m(self) -> int:
+        return int(self.a.shape[-2])
+
+    @property
+    def k(self) -> int:
+        return int(self.a.shape[-1])
+
+    @property
+    def n(self) -> int:
+        return int(self.weights[0].shape[-2 if self.transposed else -1])
+
+    @property
+    def fp8(self) -> bool:
+        return bool(self.a.dtype.itemsize == 1)
+
+    @property
+    def grouped(self) -> bool:
+        return self.group_sizes is not None
+
+    @property
+    def out(self) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((*self.a.shape[:-1], self.n), self.out_dtype or self.a.dtype)
+
+    def window(self, ref: Any, tile: Tile, rows: Any, columns: Any) -> Any:
+        """Part of `a`, or of the output."""
+        return ref.at[tile.matrix, rows, columns] if len(ref.shape) == 3 else ref.at[rows, columns]
+
+    def weight_windows(self, tile: Tile, depth: Any, width: int) -> list[Any]:
+        columns = pl.ds(tile.column, width)
+        index = (columns, depth) if self.transposed else (depth, columns)
+        if len(self.weights[0].shape) == 3:
+            # The rows that no group claims are one more group, whose result is set to zero.
+            index = (jnp.minimum(tile.matrix, self.weights[0].shape[0] - 1), *index)  # type: ignore[assignment]
+        return [w.at[index] for w in self.weights]
+
+    def weight_shape(self, depth: int, width: int) -> tuple[int, int]:
+        return (width, depth) if self.transposed else (depth, width)
+
+    def as_k_by_n(self, weight_smem: Any) -> Any:
+        return weight_smem.T if self.transposed else weight_smem
+
+    def load_extras(self, row: Any, column: Any, rows: int, layout: Any) -> list[jax.Array]:
+        """The epilogue's operands for one strip."""
+        # These loads are not clipped. A strip that lies outside is never stored, so any will do.
+        row, column = jnp.minimum(row, self.m - rows), jnp.minimum(column, self.n - STRIP)
+        windows, shape = (pl.ds(row, rows), pl.ds(column, STRIP)), (rows, STRIP)
+
+        def load(form: Form, ref: Any) -> jax.Array:
+            if form is Form.SCALAR:
+                return ref[0]
+            if form is Form.MATRIX:
+                return plgpu.load(ref.at[windows], layout=layout, optimized=False)
+            if form is Form.ON_DIAGONAL:
+                i, j = (plgpu.broadcasted_iota(jnp.int32, shape, d, layout=layout) for d in (0, 1))
+                return j - i == row - column
+            axis = int(form is Form.PER_COLUMN)
+            values = plgpu.load(
+                ref.at[windows[axis]], layout=layout.reduce(1 - axis), optimized=False
+            )
+            return plgpu.layout_cast(lax.broadcast_in_dim(values, shape, [axis]), layout)
+
+        return list(map(load, self.forms, self.extras))
+
+    def finish(self, tile: Tile, sums: list[jax.Array], extras: list[jax.Array]) -> jax.Array:
+        """One strip of the output."""
+        extras = [x if x.dtype == bool else x.astype(jnp.float32) for x in extras]
+        strip = self.epilogue(*sums, *extras) if self.epilogue else sums[0]
+        if self.grouped:
+            claimed = tile.matrix < self.group_sizes.shape[0]
+            strip = jnp.where(jnp.broadcast_to(claimed, strip.shape), strip, 0)
+        return strip.astype(self.out.dtype)
