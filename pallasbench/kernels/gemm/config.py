@@ -45,7 +45,8 @@ def choose(product: Product) -> MatmulConfig:
     device = current_device()
     down = pl.cdiv(product.m, TILE_M)
     # The widest tile reads the least shared memory per FLOP; narrow it only to fill the chip.
-    widths = [t for t in _tile_ns(product) if t != 192]
+    widest, *narrower = _tile_ns(product)
+    widths = [widest, *(t for t in narrower if t != 192)]
     columns = product.n * len(product.weights)
     fills = (t for t in widths if product.batches * down * pl.cdiv(columns, t) > device.sms // 2)
     tile_n = next(fills, widths[-1])
@@ -93,7 +94,7 @@ def _tile_ns(product: Product) -> list[int]:
     """Widest first."""
     major, weights = current_device().major, len(product.weights)
     # On Ampere one warpgroup holds all the sums. On Hopper, fp8 holds each of them twice.
-    widest = 128 if major < 9 or (major == 9 and product.fp8) else 256
+    widest = 128 if major < 9 else 192 if major == 9 and product.fp8 else 256
     # A tile is no wider than N: when that is one strip, Mosaic drops the TMA index that would clip.
     widest = min(widest, max(product.n, STRIP) * weights)
     return list(range(widest - widest % (STRIP * weights), 0, -STRIP * weights))

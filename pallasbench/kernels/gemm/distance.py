@@ -14,7 +14,11 @@ from pallasbench.kernels.gemm.config import MatmulConfig
 from pallasbench.kernels.gemm.launch import launch
 from pallasbench.kernels.gemm.product import STRIP, TILE_M, Form, Product
 
-_ROWS = 32  # A block's share of the norms. Eight threads read each row, 16 bytes at a time.
+# A block's share of the norms. Four threads read each row, 16 bytes at a time.
+_ROWS = 32
+_LAYOUT = plgpu.Layout.TILED(
+    plgpu.Tiling(((_ROWS, 32), (8, 32), (8,))), warp_dims=(-5,), lane_dims=(-3, -2), vector_dim=-1
+)
 
 
 def pairwise_distance(x: jax.Array, *, config: MatmulConfig | None = None) -> jax.Array:
@@ -47,17 +51,15 @@ def pairwise_distance(x: jax.Array, *, config: MatmulConfig | None = None) -> ja
 
 
 def _squared_norms(x: jax.Array) -> jax.Array:
-    layout = plgpu.Layout.SMEM_GMEM_COPY((_ROWS, STRIP), x.dtype, 128)
-
     def norms_body(x_gmem: Any, out_gmem: Any) -> None:
         rows = pl.ds(lax.axis_index("block") * _ROWS, _ROWS)
 
         def add(i: jax.Array, squares: jax.Array) -> jax.Array:
             window = x_gmem.at[rows, pl.ds(i * STRIP, STRIP)]
-            values = plgpu.load(window, layout=layout, optimized=False).astype(jnp.float32)
+            values = plgpu.load(window, layout=_LAYOUT, optimized=False).astype(jnp.float32)
             return squares + values * values
 
-        zeros = plgpu.layout_cast(jnp.zeros((_ROWS, STRIP), jnp.float32), layout)
+        zeros = plgpu.layout_cast(jnp.zeros((_ROWS, STRIP), jnp.float32), _LAYOUT)
         out_gmem[rows] = lax.fori_loop(0, x.shape[1] // STRIP, add, zeros).sum(axis=1)
 
     return plgpu.kernel(

@@ -131,8 +131,9 @@ class Product:
     def finish(self, tile: Tile, sums: list[jax.Array], extras: list[jax.Array]) -> jax.Array:
         """One strip of the output."""
         extras = [x if x.dtype == bool else x.astype(jnp.float32) for x in extras]
-        strip = self.epilogue(*sums, *extras) if self.epilogue else sums[0]
+        strip = (self.epilogue(*sums, *extras) if self.epilogue else sums[0]).astype(self.out.dtype)
         if self.grouped:
             claimed = tile.matrix < self.group_sizes.shape[0]
+            strip = lax.optimization_barrier(strip)  # Or ptxas 13.0 serialises the wgmmas.
             strip = jnp.where(jnp.broadcast_to(claimed, strip.shape), strip, 0)
-        return strip.astype(self.out.dtype)
+        return strip

@@ -1,0 +1,149 @@
+"""What is particular to the matmul family and to the blocks that are built on it."""
+
+import functools
+from collections import Counter
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+import sass
+from harness import CATALOGUE, SUITE, case, needs, problem, run_in_workers, run_one
+from pallasbench import kernels, packages
+from pallasbench.catalogue import Catalogue, Sources
+from pallasbench.kernels._ring import Ring
+from pallasbench.kernels.gemm import blackwell
+from pallasbench.measure import inputs
+from pallasbench.toolchain.gpus import GPUS, Mode
+from pallasbench.toolchain.mosaic_interpreter import interpreted, posing_as
+
+SEVERAL_TILES_A_BLOCK = problem("L1/matmul", m=256, k=192, n=1280)
+
+
+def spec(*shape, dtype="bfloat16"):
+    return jax.ShapeDtypeStruct(shape, dtype)
+
+
+def configured(kernel, *config):
+    return functools.partial(kernel, config=kernels.MatmulConfig(*config))
+
+
+SQUARE, ONE = spec(256, 256), spec(dtype="float32")
+FP8 = spec(256, 256, dtype="float8_e4m3fn")
+HEADS = [spec(128, 2, 64)] * 3
+
+
+@pytest.mark.parametrize(
+    ("gpu", "kernel", "operands", "constraint"),
+    [
+        ("h100", kernels.matmul, [spec(128, 128, dtype="float32")] * 2, "bfloat16 or float16"),
+        ("h100", kernels.matmul, [FP8, FP8], "bfloat16 or float16"),
+        ("h100", kernels.matmul, [SQUARE, spec(64, 128)], r"\(M, K\) by \(K, N\)"),
+        ("h100", kernels.matmul, [spec(256), SQUARE], r"\(M, K\) by \(K, N\)"),
+        ("h100", kernels.matmul, [spec(0, 256), SQUARE], "none 0"),
+        ("h100", kernels.matmul, [spec(128, 100), spec(100, 128)], "K a multiple of 64"),
+        ("h100", kernels.matmul, [SQUARE, spec(256, 100)], "N of 64"),
+        ("a100", kernels.matmul, [spec(2**16, 64), spec(64, 2**15)], r"2\^31"),
+        ("h100", configured(kernels.matmul, 256, 5, 2, 8), [SQUARE] * 2, "2 to 4 stages"),
+        ("h100", configured(kernels.matmul, 96, 2, 2, 8), [SQUARE] * 2, "tile_n"),
+        ("h100", configured(kernels.matmul, 128, 2, 1, 1), [SQUARE, spec(256, 64)], "at most N"),
+        ("a100", configured(kernels.matmul, 256, 2, 1, 1), [SQUARE] * 2, r"\[128, 64\]"),
+        ("a100", configured(kernels.matmul, 128, 2, 2, 1), [SQUARE] * 2, r"cluster in \(1,\)"),
+        ("b200", configured(kernels.matmul, 192, 2, 2, 1), [SQUARE] * 2, r"cluster in \(1,\)"),
+        ("h100", kernels.batched_matmul, [spec(2, 64, 64), spec(3, 64, 64)], r"\(B, M, K\)"),
+        ("h100", kernels.linear_bias_relu, [SQUARE, SQUARE, spec(128)], r"\(N,\)"),
+        ("h100", kernels.swiglu, [SQUARE, SQUARE, spec(256, 128)], r"\(256, 128\)"),
+        ("h100", kernels.grouped_matmul, [SQUARE, spec(2, 256, 64), spec(3)], r"\(G,\)"),
+        ("h100", kernels.grouped_matmul, [SQUARE, spec(2, 256, 64), spec(2)], "int32"),
+        ("a100", kernels.matmul_fp8, [FP8, FP8, ONE, ONE], "Hopper or newer"),
+        ("h100", kernels.matmul_fp8, [SQUARE, SQUARE, ONE, ONE], "float8_e4m3fn"),
+        ("h100", kernels.matmul_fp8, [FP8, FP8, spec(256), ONE], "two scalars"),
+        ("h100", kernels.pairwise_distance, [spec(128, 3)], "multiple of 64"),
+        ("h100", kernels.gated_mlp, [SQUARE, SQUARE, SQUARE, spec(128, 256)], r"\(F, X\)"),
+        ("h100", kernels.multi_head_attention, [spec(1, 128, 128), *HEADS, SQUARE], r"\(H, D, X\)"),
+    ],
+)
+def test_the_message_states_the_constraint(gpu, kernel, operands, constraint):
+    with posing_as(GPUS[gpu]), pytest.raises(kernels.Unsupported, match=constraint):
+        jax.eval_shape(lambda *x: kernel(*x), *operands)
+
+
+def test_an_architecture_with_none_of_these_instructions_is_refused():
+    with posing_as(replace(GPUS["b200"], major=12)), pytest.raises(ValueError, match="8, 9 or 10"):
+        jax.eval_shape(lambda *x: kernels.matmul(*x), SQUARE, SQUARE)
+
+
+def test_group_sizes_are_held_within_the_rows_and_unclaimed_rows_are_never_used():
+    x, w, _ = inputs.draw(problem("L2/grouped_matmul", m=136, k=64, n=64), 0)
+    multiply = interpreted(kernels.grouped_matmul)
+    np.testing.assert_array_equal(
+        multiply(x, w, jnp.array([100, -5, 2**31 - 1])), multiply(x, w, jnp.array([100, 0, 36]))
+    )
+    padded = np.asarray(multiply(x.at[50:].set(jnp.nan), w, jnp.array([20, 0, 30])), np.float32)
+    assert np.isfinite(padded).all()
+    assert padded[:50].any(axis=1).all()
+    assert not padded[50:].any()
+
+
+def test_ampere_fails_if_it_reads_a_stage_before_its_copy_is_waited_for(monkeypatch):
+    wait = plgpu.wait_gmem_to_smem
+    monkeypatch.setattr(plgpu, "wait_gmem_to_smem", lambda n: wait(n + bool(n)))
+    result = run_one(case(problem("L1/matmul", m=128, k=64, n=64), kernels.matmul), gpu="a100")
+    assert "is nan" in result.reason
+
+
+def test_blackwell_races_if_an_accumulator_is_released_before_it_is_read(monkeypatch):
+    class Hasty(Ring):
+        def wait(self, step):
+            slot = super().wait(step)
+            if self.slots == blackwell.ACCUMULATORS:
+                super().release(step)
+            return slot
+
+        def release(self, step):
+            pass
+
+    monkeypatch.setattr(blackwell, "Ring", Hasty)
+    paired = configured(kernels.matmul, 256, 3, 2, 1)
+    assert "data race" in run_one(case(SEVERAL_TILES_A_BLOCK, paired), gpu="b200").reason
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("gpu", GPUS)
+@pytest.mark.parametrize("task", ["L1/matmul_ragged", "L2/swiglu_ragged"])
+def test_every_tile_shape_that_the_tuner_tries_is_right(gpu, task):
+    small = CATALOGUE.case(task, "pallas", "SMALL", "bf16")
+    with posing_as(GPUS[gpu]):
+        configs = kernels.MatmulConfig.candidates(*small.problem.inputs)
+        shapes = {(config.tile_n, config.cluster): config for config in configs}
+    for config in shapes.values():
+        function = functools.partial(small.implementation.function, config=config)
+        assert (config, run_one(case(small.problem, function), gpu=gpu).reason) == (config, None)
+
+
+def main_loops(gpu, impls, folder):
+    sources = Sources(("pallasbench.suite", "jax_examples_suite"))
+    cases = [Catalogue.load(sources).case("L1/matmul", impl, "LARGE", "bf16") for impl in impls]
+    for outcome in run_in_workers([cases], mode=Mode.COMPILE, gpu=gpu, sources=sources):
+        assert outcome.result.reason is None
+        (folder / "kernel.ptx").write_text(outcome.ptx[0])
+        yield Counter(opcode.split(".")[0] for opcode in sass.main_loop(folder / "kernel.ptx"))
+
+
+@needs(packages.CUDA_PLUGIN)
+def test_amperes_main_loop_is_mostly_mma(tmp_path):
+    (loop,) = main_loops("a100", ["pallas"], tmp_path)
+    assert (loop["HMMA"], loop["LDSM"], loop["LDGSTS"], loop["BAR"]) == (64, 16, 8, 1)
+    assert loop.total() < 2 * loop["HMMA"]
+
+
+@pytest.mark.matrix
+@needs(packages.CUDA_PLUGIN)
+@pytest.mark.parametrize("gpu", ["h100", "b200"])
+def test_a_step_takes_about_as_many_instructions_as_in_jaxs_own_matmul(gpu, tmp_path):
+    ours, theirs = main_loops(gpu, ["pallas", "example"], tmp_path)
+    assert ours.total() < 1.2 * theirs.total(), (ours, theirs)
+    assert not ours["BAR"]
