@@ -5,11 +5,12 @@ CONSTRAINTS ?= constraints.txt
 UV := .venv-uv/bin/uv
 # Every worker imports JAX afresh, which is slow without bytecode.
 INSTALL := $(UV) pip install --quiet --compile-bytecode
+PYTEST := $(VENV)/bin/pytest -n 2 --dist worksteal
 OLDEST := .venv-oldest
 HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && echo yes)
 BENCH_EXTRA := $(if $(HAS_GPU),gpu,triton)
 
-.PHONY: bench test lint setup setup-bench test-newest
+.PHONY: bench test test-matrix lint setup setup-bench test-newest
 .PRECIOUS: $(VENV)/.has-%
 
 # Further flags go in ARGS, as in: make bench ARGS='--levels 1 --size LARGE'
@@ -17,7 +18,11 @@ bench: setup-bench
 	$(VENV)/bin/python scripts/run_benchmark.py --action-json results/benchmark.json $(ARGS)
 
 test: setup
-	$(VENV)/bin/pytest -n 2 --dist worksteal $(ARGS)
+	$(PYTEST) -m 'not matrix' $(ARGS)
+
+# What `test` leaves out: the other GPUs, sizes, dtypes and versions of jax.
+test-matrix: setup
+	$(PYTEST) -m matrix $(ARGS)
 
 lint: $(VENV)/.has-dev
 	$(VENV)/bin/ruff check .

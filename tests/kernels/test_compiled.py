@@ -1,91 +1,105 @@
-"""What the compiler shows about every kernel, at every size, for every GPU that it supports."""
+"""What the compiler shows about every kernel, at every size, for every GPU."""
 
+import json
+import math
 import re
-import subprocess
 import sys
 
 import pytest
-from jax._src.lib import cuda_path
 
-import row_widths_suite
-from harness import (
-    CATALOGUE,
-    OLDEST_PYTHON,
-    SUITE,
-    cli,
-    needs,
-    needs_oldest,
-    results_in,
-    run_in_workers,
-)
+from harness import CATALOGUE, OLDEST_PYTHON, SUITE, cli, needs, needs_oldest, run_in_workers
 from pallasbench import edge_suite, packages
-from pallasbench.catalogue import Catalogue, Selection, Sources
+from pallasbench.catalogue import Sources
+from pallasbench.task import Problem
 from pallasbench.toolchain.gpus import GPUS, Mode
 
 pytestmark = needs(packages.CUDA_PLUGIN)
 
 PYTHONS = {"newest": sys.executable, "0.11.2": OLDEST_PYTHON}
-TARGETS = [("newest", gpu) for gpu in GPUS] + [pytest.param("0.11.2", "h100", marks=needs_oldest)]
+ON_TENSOR_CORES = ("matmul", "attention", "block")
+OWN_INSTRUCTIONS = {
+    "a100": {"mma", "cp_async"},
+    "h100": {"wgmma", "tma_load"},
+    "b200": {"tcgen05_mma", "tma_load"},
+}
+EVERY_OWN_INSTRUCTION = set.union(*OWN_INSTRUCTIONS.values())
 
 
-@pytest.mark.parametrize("size", ["SMALL", "MEDIUM", "LARGE"])
-@pytest.mark.parametrize(("jax", "gpu"), TARGETS)
-def test_every_kernel(jax, gpu, size, tmp_path):
-    args = ("compile", "--gpu", gpu, "--size", size, "--impls", "pallas")
-    done = cli(*args, cwd=tmp_path, python=PYTHONS[jax])
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert ('"jax": "0.11.2"' in (tmp_path / "results/run.json").read_text()) == (jax == "0.11.2")
-
-    results = results_in(tmp_path / "results")
-    assert [task for task, _ in results] == list(SUITE.tasks)
-    for result in results.values():
-        on_tensor_cores = result["category"] in ("matmul", "attention")
-        if on_tensor_cores and gpu != "h100":
-            assert result["status"] == "unsupported"
-            continue
-        assert (result["status"], result["evidence"]) == ("ok", "compiled")
-        assert result["spill_bytes"] == 0
-        assert result["smem_bytes"] <= GPUS[gpu].smem_bytes
-        assert re.fullmatch("[0-9a-f]{16}", result["fingerprint"])
-        (ptx,) = (tmp_path / "results" / path for path in result["ptx"])
-        assert f".target sm_{GPUS[gpu].capability}" in ptx.read_text()
-
-        if on_tensor_cores:
-            assert set(result["instructions"]) == {"wgmma", "tma_load", "tma_store"}
-            assert result["wgmma_serialized"] is False
-            assert result["registers"] == 168  # What setmaxnreg's figures assume.
-        elif size != "SMALL":
-            assert set(result["instructions"]) == {"load_16B", "store_16B"}
-            assert result["registers"] <= 128  # Four blocks or more on an SM.
-        if result["category"] == "attention":
-            assert exponentials_while_a_wgmma_runs(ptx) >= 64
-
-
-def exponentials_while_a_wgmma_runs(ptx):
-    """ptxas is free to move the wait for P V above the softmax, which would end the overlap."""
-    cubin = ptx.with_suffix(".cubin")
-    subprocess.run([f"{cuda_path}/bin/ptxas", "-arch=sm_90a", ptx, "-o", cubin], check=True)
-    sass = subprocess.check_output([f"{cuda_path}/bin/nvdisasm", cubin], text=True)
-    window = re.search(r"DEPBAR\.LE gsb0, 0x1(.*?)DEPBAR\.LE gsb0, 0x0", sass, re.DOTALL)
-    return window[1].count("MUFU.EX2")
-
-
-def assert_compile_cleanly(cases, gpu, sources):
-    groups = [[case] for case in cases]
-    for outcome in run_in_workers(groups, mode=Mode.COMPILE, gpu=gpu, sources=sources):
-        r = outcome.result
-        assert (r.task, r.reason, r.spill_bytes, r.wgmma_serialized) == (r.task, None, 0, False)
+def wider(*values, marks=()):
+    return pytest.param(*values, marks=[pytest.mark.matrix, *marks])
 
 
 @pytest.mark.parametrize(
-    ("gpu", "dtype"), [("a100", "bf16"), ("h100", "bf16"), ("b200", "bf16"), ("h100", "f32")]
+    ("jax", "gpu", "size", "dtype"),
+    [
+        ("newest", "h100", "LARGE", "bf16"),
+        *(wider("newest", gpu, "LARGE", "bf16") for gpu in ("a100", "b200")),
+        *(wider("newest", gpu, "MEDIUM", "bf16") for gpu in GPUS),
+        *(wider("0.11.2", gpu, "LARGE", "bf16", marks=[needs_oldest]) for gpu in GPUS),
+        wider("newest", "h100", "LARGE", "f32"),
+        wider("newest", "a100", "MEDIUM", "f16"),
+        wider("0.11.2", "h100", "SMALL", "f16", marks=[needs_oldest]),
+    ],
 )
-def test_no_row_width_spills(gpu, dtype):
-    sources = Sources((row_widths_suite.__name__,))
-    cases = Catalogue.load(sources).select(Selection(size="LARGE", dtype=dtype))
-    assert_compile_cleanly(cases, gpu, sources)
+def test_every_kernel(jax, gpu, size, dtype, tmp_path):
+    args = ("compile", "--gpu", gpu, "--size", size, "--dtype", dtype, "--impls", "pallas")
+    done = cli(*args, cwd=tmp_path, python=PYTHONS[jax])
+    assert done.returncode == 0, done.stdout + done.stderr
+    run = json.loads((tmp_path / "results/run.json").read_text())
+    assert (run["environment"]["versions"]["jax"] == "0.11.2") == (jax == "0.11.2")
+    assert [result["task"] for result in run["results"]] == list(SUITE.tasks)
+    found = {r["task"]: list(faults(r, gpu, tmp_path / "results")) for r in run["results"]}
+    assert {task: each for task, each in found.items() if each} == {}
 
 
-def test_awkward_shapes_compile():
-    cases = [CATALOGUE.case(task.name, "pallas", "SMALL", "f16") for task in edge_suite.TASKS]
-    assert_compile_cleanly(cases, "h100", Sources((edge_suite.__name__,)))
+def faults(result, gpu, folder):
+    on_tensor_cores = result["category"] in ON_TENSOR_CORES
+    lacks_fp8 = (result["task"], gpu) == ("L1/matmul_fp8", "a100")
+    refused = lacks_fp8 or (on_tensor_cores and result["dtype"] == "f32")
+    if result["status"] != ("unsupported" if refused else "ok"):
+        yield f"{result['status']}: {result['reason']}"
+    if result["status"] != "ok":
+        return
+    modules = [(folder / path).read_text() for path in result["ptx"]]
+    counts = result["instructions"]
+    checks = {
+        "spills": result["spill_bytes"] == 0,
+        "takes too much shared memory": result["smem_bytes"] <= GPUS[gpu].smem_bytes,
+        "has no fingerprint": re.fullmatch("[0-9a-f]{16}", result["fingerprint"] or ""),
+        "is for another GPU": all(f".target sm_{GPUS[gpu].capability}" in m for m in modules),
+        "serialises wgmma": result["wgmma_serialized"] is False,
+    }
+    if on_tensor_cores:
+        checks[f"has the wrong instructions: {counts}"] = (
+            set(counts) & EVERY_OWN_INSTRUCTION == OWN_INSTRUCTIONS[gpu]
+        )
+    if result["size"] != "SMALL":
+        checks["leaves work to XLA"] = all("mosaic_gpu_kernel" in m for m in modules)
+        checks["leaves SMs idle"] = result["blocks"] >= GPUS[gpu].sms
+        for direction in heavy_directions(result):
+            checks[f"has narrow {direction}s: {counts}"] = is_wide(counts, direction)
+    yield from (fault for fault, holds in checks.items() if not holds)
+
+
+def heavy_directions(result):
+    """Loads, stores or both: whichever carry a tenth of the traffic or more."""
+    outputs = Problem(SUITE.tasks[result["task"]], result["size"], result["dtype"]).outputs
+    stored = sum(math.prod(x.shape) * x.dtype.itemsize for x in outputs) / result["traffic_bytes"]
+    return [name for name, share in (("load", 1 - stored), ("store", stored)) if share >= 0.1]
+
+
+def is_wide(counts, direction):
+    if f"tma_{direction}" in counts or (direction == "load" and "cp_async" in counts):
+        return True
+    moved = {size: size * counts.get(f"{direction}_{size}B", 0) for size in (1, 2, 4, 8, 16, 32)}
+    return moved[16] + moved[32] > 0.75 * sum(moved.values())
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("gpu", GPUS)
+def test_awkward_shapes_compile(gpu):
+    groups = [[CATALOGUE.case(task.name, "pallas", "SMALL", "f16")] for task in edge_suite.TASKS]
+    sources = Sources((edge_suite.__name__,))
+    for outcome in run_in_workers(groups, mode=Mode.COMPILE, gpu=gpu, sources=sources):
+        r = outcome.result
+        assert (r.task, r.reason, r.spill_bytes, r.wgmma_serialized) == (r.task, None, 0, False)

@@ -11,7 +11,7 @@ import pytest
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 import sass
-from harness import CATALOGUE, SUITE, case, needs, problem, run_in_workers, run_one
+from harness import CATALOGUE, case, needs, problem, run_in_workers, run_one
 from pallasbench import kernels, packages
 from pallasbench.catalogue import Catalogue, Sources
 from pallasbench.kernels._ring import Ring
