@@ -1,16 +1,31 @@
 """Activations on f32 values, written for the instructions that they become inside a kernel."""
 
+import functools
 import math
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 LOG2_E = math.log2(math.e)
 
+# log(1 + e) / e on [0, 1], to 3e-7, highest power first. Mosaic GPU has no log1p.
+_LOG1P_RATIO = (
+    np.polynomial.Chebyshev.interpolate(lambda e: np.log1p(e) / e, 7, domain=(0, 1))
+    .convert(kind=np.polynomial.Polynomial)
+    .coef[::-1]
+    .tolist()
+)
+
 
 def relu(x: jax.Array) -> jax.Array:
     return jnp.maximum(x, 0.0)
+
+
+def sigmoid(x: jax.Array) -> jax.Array:
+    root = _root_of_sigmoid(x * -LOG2_E)
+    return root * root
 
 
 def silu(x: jax.Array) -> jax.Array:
@@ -23,6 +38,13 @@ def gelu(x: jax.Array) -> jax.Array:
     linear = -2 * math.sqrt(2 / math.pi) * LOG2_E
     root = _root_of_sigmoid(x * (linear + 0.044715 * linear * (x * x)))
     return x * root * root
+
+
+def sigmoid_bce(x: jax.Array, targets: jax.Array) -> jax.Array:
+    """The large terms cancel first, so that a confident, right prediction keeps its tiny loss."""
+    small = jnp.exp2(jnp.abs(x) * -LOG2_E)
+    ratio = functools.reduce(lambda total, term: total * small + term, _LOG1P_RATIO)
+    return relu(x) - targets * x + ratio * small
 
 
 def _root_of_sigmoid(exponent: jax.Array) -> jax.Array:

@@ -1,0 +1,72 @@
+"""Streaming kernels in which a small operand is repeated along some axes of the output."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+
+from pallasbench.errors import Unsupported
+from pallasbench.kernels._tiles import Tile, TileConfig, tiled_kernel
+from pallasbench.kernels.device import FLOAT_DTYPES, require_dtype
+
+
+def outer_product(a: jax.Array, b: jax.Array, *, config: TileConfig | None = None) -> jax.Array:
+    """out[i, j] = a[i] * b[j]."""
+    config = config or TileConfig.choose(a, b)
+    config.require_valid("outer_product")
+    require_dtype("outer_product", FLOAT_DTYPES, a, b)
+    if a.ndim != 1 or b.ndim != 1 or not a.size * b.size:
+        raise Unsupported(f"outer_product needs two non-empty vectors; got {a.shape} and {b.shape}")
+    shape = (a.size, b.size)
+    tile = Tile.fit(shape, a.dtype, config.vectors)
+
+    def multiply(window: Any, a_gmem: Any, b_gmem: Any, out_gmem: Any) -> None:
+        rows, columns = window
+        # A 16-bit product is rounded once, as one through f32 would be, and takes half the time.
+        product = tile.load(a_gmem.at[rows], (0,)) * tile.load(b_gmem.at[columns], (1,))
+        tile.store(out_gmem.at[window], product)
+
+    out_type = jax.ShapeDtypeStruct(shape, a.dtype)
+    return tiled_kernel("outer_product", multiply, out_type, shape, tile)(a, b)
+
+
+def rope(
+    x: jax.Array, cos: jax.Array, sin: jax.Array, *, config: TileConfig | None = None
+) -> jax.Array:
+    """Rotates entry i of each head with entry i + head_dim / 2, as Llama and GPT-NeoX do.
+
+    `x` is (batch, length, heads, head_dim), and `cos` and `sin` are (length, head_dim / 2).
+    """
+    config = config or TileConfig.choose(x, cos, sin)
+    config.require_valid("rope")
+    require_dtype("rope", FLOAT_DTYPES, x)
+    require_dtype("rope, for cos and sin,", FLOAT_DTYPES, cos, sin)
+    if x.ndim != 4 or not x.size or x.shape[-1] % 2:
+        raise Unsupported(
+            "rope needs a non-empty (batch, length, heads, head_dim), with head_dim even; "
+            f"got {x.shape}"
+        )
+    pairs = x.shape[-1] // 2
+    if not cos.shape == sin.shape == (x.shape[1], pairs):
+        raise Unsupported(
+            f"rope needs cos and sin of shape {(x.shape[1], pairs)}; "
+            f"got {cos.shape} and {sin.shape}"
+        )
+    half = (*x.shape[:-1], pairs)
+    tile = Tile.fit(half, x.dtype, max(config.vectors // 2, 1))
+
+    def rotate(window: Any, x_gmem: Any, cos_gmem: Any, sin_gmem: Any, out_gmem: Any) -> None:
+        _, positions, _, columns = window
+        partner = (*window[:-1], pl.ds(columns.start + pairs, columns.size))
+        first, second = (tile.load(x_gmem.at[w]).astype(jnp.float32) for w in (window, partner))
+        cos, sin = (
+            tile.load(ref.at[positions, columns], (1, 3)).astype(jnp.float32)
+            for ref in (cos_gmem, sin_gmem)
+        )
+        tile.store(out_gmem.at[window], first * cos - second * sin)
+        tile.store(out_gmem.at[partner], second * cos + first * sin)
+
+    out_type = jax.ShapeDtypeStruct(x.shape, x.dtype)
+    # A position's angles serve the whole batch while they are in L2.
+    return tiled_kernel("rope", rotate, out_type, half, tile, order=(1, 0, 2, 3))(x, cos, sin)
