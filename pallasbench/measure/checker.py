@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 
 from pallasbench.errors import WrongResult
-from pallasbench.measure.inputs import widen
+from pallasbench.measure.inputs import hold_fp8, widen
 from pallasbench.task import DTYPES, Operand, Problem
 from pallasbench.toolchain import jaxprs
 
@@ -19,6 +19,7 @@ SLICE_ELEMENTS = 2**25  # The largest array that the reference may make: 256 MiB
 F32_ERROR = 2**-16  # Room for f32 arithmetic with approximate exp, rsqrt and tanh.
 F32_MATMUL_ERROR = 2**-14  # Room for long f32 sums, and well below the error of TF32.
 TENSOR_CORE_ERROR = 2**-11  # Tensor cores truncate their running sums.
+FP8_ERROR = 2**-8  # In fp8, Hopper's keep only 14 bits of them.
 
 # On a GPU, plain cuBLAS calls compile far sooner than a search among generated matmuls.
 _QUICK_COMPILE = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
@@ -93,7 +94,7 @@ def _shape(problem: Problem, axes: Sequence[str], steps: Mapping[str, int]) -> t
     return tuple(steps.get(axis, problem.lengths[axis]) for axis in axes)
 
 
-@functools.lru_cache(maxsize=8)
+@functools.lru_cache(maxsize=64)
 def _plan(
     problem: Problem, index: int, slice_elements: int
 ) -> tuple[dict[str, int], Callable[..., Any]]:
@@ -124,6 +125,7 @@ def _plan(
     floor = F32_ERROR if task.cancels else 0.0
     if jaxprs.holds_matmul(jaxpr):
         floor = F32_MATMUL_ERROR if problem.dtype == "f32" else TENSOR_CORE_ERROR
+        floor = FP8_ERROR if hold_fp8(problem) else floor
 
     def compare(origin: Mapping[str, Any], inputs: list[Any], got: jax.Array) -> _Finding:
         def cut(operand: Operand, array: jax.Array) -> jax.Array:
@@ -173,7 +175,10 @@ def _compare(got: jax.Array, exact: jax.Array, honest: jax.Array, floor: float) 
     scale = rms(exact)
 
     noise = share(jnp.maximum(fair_error - relative * abs(exact), 0), scale).max()
-    entries = share(error, relative * abs(exact) + (floor + 3 * noise) * scale).ravel()
+    # An exp or a gate magnifies a matmul's rounding in proportion to the entry, not to its row.
+    stretch = jnp.where(abs(exact) >= scale, share(fair_error, abs(exact)), 0).max()
+    in_proportion = jnp.maximum(relative, 2 * stretch) * abs(exact)
+    entries = share(error, in_proportion + (floor + 3 * noise) * scale).ravel()
     rows, fair_rows = share(rms(error), scale), share(rms(fair_error), scale)
     base = relative / 3 + floor
     worst = entries.argmax()

@@ -27,6 +27,11 @@ def require_intact(used: Sequence[jax.Array], originals: Sequence[jax.Array]) ->
             raise WrongResult(f"it overwrote input {index}")
 
 
+def hold_fp8(problem: Problem) -> bool:
+    """Whether tensor cores then work in fp8, whatever the case's dtype is."""
+    return any(spec.dtype.name.startswith("float8") for spec in problem.inputs)
+
+
 def widen(arrays: Sequence[jax.Array], dtype: Any) -> list[jax.Array]:
     return [x.astype(dtype) if jnp.issubdtype(x.dtype, jnp.floating) else x for x in arrays]
 
@@ -35,7 +40,8 @@ def widen(arrays: Sequence[jax.Array], dtype: Any) -> list[jax.Array]:
 def _draw(
     values: Callable[..., jax.Array], spec: Any, given: Shape, seed: int, index: int
 ) -> jax.Array:
-    key = jax.random.fold_in(jax.random.key(seed), index)
+    # Each operand is compiled apart, and Philox takes half the time of the default generator.
+    key = jax.random.fold_in(jax.random.key(seed, impl="philox2x32"), index)
     return values(key, spec.shape, *given).astype(spec.dtype)
 
 
