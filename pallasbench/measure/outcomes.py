@@ -59,10 +59,12 @@ def with_build(result: Result, build: Build) -> Result:
     )
 
 
-def with_time(result: Result, series: Series, timer: Timer) -> Result:
+def with_time(result: Result, series: Series, timer: Timer, *, fp8: bool = False) -> Result:
+    """`fp8` says that the operands are, so that the result's dtype does not set the roofline."""
     time_us = estimate(series.samples_us)
     peaks = PEAKS.get(result.device)
-    floor_us = peaks and peaks.floor_us(result.flops, result.traffic_bytes, result.dtype)
+    operands = "fp8" if fp8 else result.dtype
+    floor_us = peaks and peaks.floor_us(result.flops, result.traffic_bytes, operands)
     result = replace(
         result,
         evidence=Evidence.MEASURED,

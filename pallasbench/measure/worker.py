@@ -12,7 +12,7 @@ from multiprocessing.connection import Connection
 from pallasbench.catalogue import Catalogue
 from pallasbench.errors import Unsupported, UsageError, WrongResult
 from pallasbench.implementation import Case
-from pallasbench.measure import outcomes, sampling
+from pallasbench.measure import inputs, outcomes, sampling
 from pallasbench.measure.machine import Machine, open_machine
 from pallasbench.measure.protocol import Finished, Group, Ready, Refused, Settings, Working
 from pallasbench.measure.trial import Trial
@@ -69,7 +69,10 @@ def run_group(cases: Sequence[Case], machine: Machine, settings: Settings, send:
         for index, trial in enumerate(runnable):
             if passes(trial, trial.check_again):
                 if series and machine.timer:
-                    trial.result = outcomes.with_time(trial.result, series[index], machine.timer)
+                    fp8 = inputs.hold_fp8(cases[0].problem)
+                    trial.result = outcomes.with_time(
+                        trial.result, series[index], machine.timer, fp8=fp8
+                    )
                 send(Finished(trial.outcome))
     except Exception as error:
         traceback.print_exc()

@@ -45,15 +45,19 @@ class Target:
 
 @dataclass(frozen=True)
 class Peaks:
-    """Datasheet rates: dense 16-bit tensor arithmetic, plain f32 arithmetic, and memory."""
+    """Datasheet rates: dense 16-bit tensor arithmetic, plain f32 arithmetic, memory, and fp8."""
 
     half_tflops: float
     f32_tflops: float
     gbps: float
+    fp8_tflops: float | None = None  # Without it, fp8 can only be widened to 16 bits.
 
     def floor_us(self, flops: int, traffic_bytes: int, dtype: str) -> float:
-        """The roofline: no implementation can take less time than this."""
-        tflops = self.f32_tflops if dtype == "f32" else self.half_tflops
+        """The roofline: no implementation can take less time than this.
+
+        `dtype` is that of the operands: "fp8", or a case's own.
+        """
+        tflops = {"f32": self.f32_tflops, "fp8": self.fp8_tflops}.get(dtype) or self.half_tflops
         return max(flops / tflops / 1e6, traffic_bytes / self.gbps / 1e3)
 
 
@@ -63,8 +67,8 @@ PEAKS = {
     "NVIDIA A100-SXM4-40GB": Peaks(312, 19.5, 1555),
     "NVIDIA A100 80GB PCIe": Peaks(312, 19.5, 1935),
     "NVIDIA A100-SXM4-80GB": Peaks(312, 19.5, 2039),
-    "NVIDIA H100 PCIe": Peaks(756, 51, 2000),
-    "NVIDIA H100 80GB HBM3": Peaks(989, 67, 3350),
-    "NVIDIA H200": Peaks(989, 67, 4800),
-    "NVIDIA B200": Peaks(2250, 75, 8000),
+    "NVIDIA H100 PCIe": Peaks(756, 51, 2000, 1513),
+    "NVIDIA H100 80GB HBM3": Peaks(989, 67, 3350, 1979),
+    "NVIDIA H200": Peaks(989, 67, 4800, 1979),
+    "NVIDIA B200": Peaks(2250, 75, 8000, 4500),
 }
