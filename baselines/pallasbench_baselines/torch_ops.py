@@ -1,12 +1,48 @@
-"""Eager torch. Its matmul is cuBLAS."""
+"""torch, eager and compiled. Its functions are imported at the first call, in a worker."""
 
-import operator
+from typing import Any
 
 from pallasbench import Implementation
-from pallasbench.runtimes.torch_runtime import TORCH
+from pallasbench.runtimes.torch_runtime import TORCH, TORCH_COMPILE
+from pallasbench.task import Problem
+from pallasbench.tasks import TASKS
+from pallasbench.toolchain.gpus import Target
+from pallasbench_baselines import limits
 
-IMPLEMENTATIONS = (
-    Implementation(
-        name="torch", task="L1/matmul", function=operator.matmul, runtime=TORCH, baseline=True
-    ),
-)
+
+def _needs_bf16(problem: Problem, target: Target) -> str | None:
+    return None if problem.dtype == "bf16" else "torch.compile traces grouped_mm in bf16 only"
+
+
+_EAGER_LIMITS = {"L1/matmul_fp8": limits.lacks_fp8, "L2/qk_softmax": limits.scores_do_not_fit}
+_COMPILED_LIMITS = _EAGER_LIMITS | {"L2/grouped_matmul": _needs_bf16}
+
+
+def _baselines(task: str) -> list[Implementation]:
+    def eager(*tensors: Any, **keywords: str) -> Any:
+        from pallasbench_baselines.torch_eager import FUNCTIONS
+
+        return FUNCTIONS[task](*tensors, **keywords)
+
+    def formula(*tensors: Any, **keywords: str) -> Any:
+        from pallasbench_baselines.torch_formulas import FUNCTIONS
+
+        return FUNCTIONS[task](*tensors, **keywords)
+
+    return [
+        Implementation(
+            name=name,
+            task=task,
+            function=function,
+            runtime=runtime,
+            unsupported=limits_by_task.get(task),
+            baseline=True,
+        )
+        for name, function, runtime, limits_by_task in (
+            ("torch", eager, TORCH, _EAGER_LIMITS),
+            ("torch_compile", formula, TORCH_COMPILE, _COMPILED_LIMITS),
+        )
+    ]
+
+
+IMPLEMENTATIONS = tuple(baseline for task in TASKS for baseline in _baselines(task.name))

@@ -1,6 +1,7 @@
-"""Eager torch functions. They share JAX's buffers through DLPack."""
+"""torch functions, eager or compiled. They share JAX's buffers through DLPack."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -10,6 +11,10 @@ from pallasbench.errors import Unsupported
 from pallasbench.runtimes.base import Program, Specs
 from pallasbench.toolchain.gpus import Gpu, Mode, Target
 from pallasbench.toolchain.ptx import Build
+
+# The default mode, and a search among block sizes for all but matmuls, which stay with cuBLAS.
+# Searching those too would compile some twenty Triton kernels for each. There are no CUDA graphs.
+INDUCTOR_OPTIONS = {"max_autotune_pointwise": True}
 
 
 class TorchRuntime:
@@ -25,6 +30,9 @@ class TorchRuntime:
         # By default cuBLAS may add split-K partial sums in 16 bits; everything else here uses f32.
         torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
         torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
+        torch.backends.cudnn.allow_tf32 = False  # Off by default for matmuls only.
+        torch.backends.cudnn.benchmark = True  # The first call times each convolution algorithm.
+        torch.cuda.empty_cache()  # JAX cannot use what torch has kept from earlier tasks.
 
         def call(*tensors: Any) -> Any:
             outputs = function(*tensors)
@@ -42,4 +50,27 @@ class TorchRuntime:
         raise Unsupported("torch picks a prebuilt kernel on the GPU; there is nothing to compile")
 
 
+class TorchCompileRuntime(TorchRuntime):
+    """With no GPU, the graph is traced and run untimed. Inductor's C++ is not what a GPU runs."""
+
+    def prepare(self, function: Callable[..., Any], inputs: Specs, target: Target) -> Program:
+        import torch
+
+        def program(*tensors: Any) -> Any:
+            if not torch.compiler.is_compiling():
+                raise Unsupported("torch.compile is switched off here, and would run it eagerly")
+            return function(*tensors)
+
+        # Dynamo keeps eight graphs for one piece of code, and `program` is the same for every task.
+        torch.compiler.reset()
+        on_gpu = target.mode == Mode.GPU
+        backend = {"options": INDUCTOR_OPTIONS} if on_gpu else {"backend": "eager"}
+        compiled = torch.compile(program, fullgraph=True, dynamic=False, **backend)
+        return replace(super().prepare(compiled, inputs, target), interpreted=not on_gpu)
+
+    def compile(self, function: Callable[..., Any], inputs: Specs, gpu: Gpu) -> Build:
+        raise Unsupported("Inductor chooses its kernels by timing them, so it needs the GPU")
+
+
 TORCH = TorchRuntime()
+TORCH_COMPILE = TorchCompileRuntime()
