@@ -12,10 +12,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--gpu", type=str.lower, choices=options.GPU_NAMES, required=True)
     options.add_selection(parser, default_size="MEDIUM")
     options.add_execution(parser)
+    parser.add_argument(
+        "--jobs",
+        type=options.whole_number(1, 256),
+        metavar="N",
+        help="workers at once (default: one a core, up to 8, as memory allows)",
+    )
 
 
 def main(args: argparse.Namespace) -> int:
     from pallasbench.cli import execution
+    from pallasbench.measure.pool import workers_for
     from pallasbench.measure.protocol import Settings
     from pallasbench.results.recorder import Recorder
 
@@ -24,5 +31,9 @@ def main(args: argparse.Namespace) -> int:
         raise UsageError(missing)
     execution.require_packages(cases, args.impls, Mode.COMPILE)
     settings = Settings(mode=Mode.COMPILE, gpu=args.gpu, sources=sources, timeout_s=args.timeout)
+    winners = execution.stored_winners(args)
     recorder = Recorder(args.output_dir / "run.json")
-    return execution.conclude(execution.execute(cases, settings, recorder), recorder, args.json)
+    tasks = len({case.problem for case in cases})
+    workers = min(args.jobs, tasks) if args.jobs else workers_for(tasks)
+    run = execution.execute(cases, settings, recorder, winners, workers=workers)
+    return execution.conclude(run, recorder, args.json)

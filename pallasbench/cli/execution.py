@@ -1,9 +1,14 @@
 """The steps that commands share between their flags and their table."""
 
 import argparse
+import contextlib
+import dataclasses
+import functools
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import IO
 
 from pallasbench import packages
 from pallasbench.candidate import Candidate
@@ -14,10 +19,12 @@ from pallasbench.measure import runner
 from pallasbench.measure.protocol import Settings
 from pallasbench.report import terminal
 from pallasbench.report.progress import ProgressReport
-from pallasbench.results.files import require_writable
+from pallasbench.results.files import require_writable, write_json
 from pallasbench.results.record import Run
 from pallasbench.results.recorder import Recorder
 from pallasbench.toolchain.gpus import Mode
+from pallasbench.tuning import session, store, winners
+from pallasbench.tuning.store import Winners
 
 LOG_NAME = "workers.log"
 
@@ -43,15 +50,66 @@ def require_packages(cases: Sequence[Case], named: Sequence[str], mode: Mode) ->
             raise UsageError(f"--impls {implementation.name}: {missing}")
 
 
+def require_timer(name: str | None) -> None:
+    if name == "cupti" and not packages.CUPTI.installed:
+        raise UsageError(f"--timer cupti: {packages.CUPTI.advice}")
+
+
+def stored_winners(args: argparse.Namespace) -> Winners:
+    if args.tuned and not args.tuned.exists():
+        raise UsageError(f"--tuned: there is no file {args.tuned}")
+    return {} if args.no_tuned else store.read(args.tuned or store.DEFAULT_PATH)
+
+
 def execute(
-    cases: Sequence[Case], settings: Settings, recorder: Recorder, deadline: float = math.inf
+    cases: Sequence[Case],
+    settings: Settings,
+    recorder: Recorder,
+    stored: Winners,
+    deadline: float = math.inf,
+    workers: int = 1,
 ) -> Run:
-    """Runs with a progress report. Whatever the workers print goes to a log beside the run."""
-    log_path = recorder.path.with_name(LOG_NAME)
-    require_writable(log_path)
-    log_path.parent.mkdir(parents=True, exist_ok=True)
-    with log_path.open("a+b") as log, ProgressReport() as progress:
-        return runner.execute(cases, settings, recorder, progress, log, deadline)
+    run_group = functools.partial(winners.run, stored)
+    with _log_in(recorder.path.parent) as log, ProgressReport() as progress:
+        return runner.execute(
+            cases, settings, recorder, progress, log, deadline, workers, run_group
+        )
+
+
+def tune(
+    cases: Sequence[Case],
+    settings: Settings,
+    store_path: Path,
+    folder: Path,
+    deadline: float,
+    retune: bool = False,
+) -> session.Summary:
+    """Keeps its progress in `folder`, and leaves tune.json there."""
+    report_path, progress_folder = folder / "tune.json", folder / "tuning"
+    if store_path.resolve() == report_path.resolve():
+        raise UsageError(f"the search's report would overwrite {store_path}; give it another name")
+    for path in (store_path, report_path, progress_folder / "any"):
+        require_writable(path)
+    plan = session.Plan(
+        cases=cases,
+        settings=settings,
+        store_path=store_path,
+        progress_folder=progress_folder,
+        retune=retune,
+    )
+    with _log_in(folder) as log, ProgressReport() as progress:
+        summary = session.tune(plan, progress, log, deadline)
+    write_json(report_path, dataclasses.asdict(summary))
+    return summary
+
+
+@contextlib.contextmanager
+def _log_in(folder: Path) -> Iterator[IO[bytes]]:
+    """Takes whatever the workers print."""
+    require_writable(folder / LOG_NAME)
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / LOG_NAME).open("a+b") as log:
+        yield log
 
 
 def conclude(run: Run, recorder: Recorder, as_json: bool) -> int:

@@ -5,30 +5,39 @@ Run it again with the same OUT to resume. With no GPU, it interprets and compile
 
 import argparse
 import dataclasses
-import hashlib
+import itertools
 import time
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import pallasbench
-import pallasbench_baselines
 from pallasbench import packages
 from pallasbench.catalogue import Catalogue, Selection, Sources
 from pallasbench.cli import doctor, execution, options
 from pallasbench.cli.main import Parser, dispatch
+from pallasbench.errors import UsageError
 from pallasbench.implementation import Case
+from pallasbench.measure import environment
 from pallasbench.measure.cuda import gpu_present, require_gpu
+from pallasbench.measure.pool import workers_for
 from pallasbench.measure.protocol import Settings
+from pallasbench.measure.sampling import CPU_BUDGET_S, Sampling
 from pallasbench.report import terminal
+from pallasbench.report.tuning import print_search
 from pallasbench.results.files import write_json, write_text
-from pallasbench.results.record import Environment, Result, Run
+from pallasbench.results.record import ConfigSource, Result, Run, Status
 from pallasbench.results.recorder import Recorder
 from pallasbench.results.statistics import too_short_to_compare
 from pallasbench.toolchain.gpus import Mode
+from pallasbench.tuning import session, store, winners
+from pallasbench.tuning.store import Winners
 
 CHECK_TIMEOUT_S = 30  # Short, so that a family that hangs leaves time for the others.
 SPEED_TIMEOUT_S = 120
+TUNING_TIMEOUT_S = 60
+CHECK_SHARE = 1 / 3  # Of the budget, while there is timing left to do.
+MOST_GPU_WORKERS = 4  # Checking at SMALL is nearly all compiling, so they can share the GPU.
 _SOURCES = Sources((*Sources().modules, "pallasbench.edge_suite"))
 
 
@@ -37,6 +46,7 @@ class _Stage:
     file: str
     cases: list[Case]
     settings: Settings
+    share: float = 1.0
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -51,30 +61,49 @@ def main(argv: Sequence[str] | None = None) -> int:
         metavar="SECONDS",
         help="stop after this long (default: 450)",
     )
+    parser.add_argument(
+        "--tune",
+        type=options.seconds,
+        metavar="SECONDS",
+        help="spend up to this much of the budget on tuning at LARGE, before timing",
+    )
+    options.add_tuned(parser)
     parser.set_defaults(command=_check)
     return dispatch(parser, argv)
 
 
 def _check(args: argparse.Namespace) -> int:
     deadline = time.monotonic() + args.budget
-    if args.require_gpu:
-        require_gpu()
+    if args.tune and args.no_tuned:
+        raise UsageError("--tune stores winners and then uses them; drop it or --no-tuned")
+    if args.require_gpu or args.tune:
+        require_gpu("--tune" if args.tune else "--require-gpu")
+    store_path = args.tuned or store.DEFAULT_PATH
+    stored = store.read(store_path) if args.tune else execution.stored_winners(args)
     mode = Mode.GPU if gpu_present() else Mode.CPU
     stages = _stages(mode, args.tasks)
     recorders = [Recorder(args.out / stage.file, keep_ptx=False) for stage in stages]
 
     diagnosis = doctor.diagnose(mode)
     print(*doctor.describe(diagnosis), sep="\n", flush=True)
-    timer = diagnosis.timer or "host"
-    _set_aside_if_stale(args.out, _stamp(diagnosis.environment, timer), recorders)
+    timer, gpu = diagnosis.timer or "host", diagnosis.environment.target
+    stamp = environment.stamp(replace(diagnosis.environment, timer=timer), _SOURCES)
+    _set_aside_if_stale(args.out, stamp, recorders)
     write_json(args.out / "doctor.json", dataclasses.asdict(diagnosis))
 
-    runs = {}
+    runs, tuning_sound = {}, True
     for stage, recorder in zip(stages, recorders, strict=True):
         stage = replace(stage, settings=replace(stage.settings, timer=timer))
-        runs[stage.file] = _resume(stage, recorder, deadline)
+        if args.tune and stage.file == "run.json":
+            until = min(deadline, time.monotonic() + args.tune)
+            tuning_sound = _tune(stage, store_path, args.out, until)
+            stored = store.read(store_path)
+        others_wait = args.tune or _to_do(stages[-1], _earlier(recorders[-1]), stored, gpu)
+        now = time.monotonic()
+        until = now + (deadline - now) * stage.share if others_wait else deadline
+        runs[stage.file] = _resume(stage, recorder, stored, gpu, until)
     _summarise(runs, mode, diagnosis.copy_gbps)
-    sound = all(run.complete and not run.failed for run in runs.values())
+    sound = tuning_sound and all(run.complete and not run.failed for run in runs.values())
     return int(not sound or (mode == Mode.GPU and diagnosis.timer is None))
 
 
@@ -82,51 +111,88 @@ def _stages(mode: Mode, tasks: Sequence[str]) -> list[_Stage]:
     catalogue = Catalogue.load(_SOURCES)
     settings = Settings(mode=mode, sources=_SOURCES, timeout_s=SPEED_TIMEOUT_S)
     small = catalogue.select(Selection(size="SMALL", tasks=tasks))
-    kernels = [case for case in small if not case.implementation.baseline]
     benchmarked = [case for case in small if "LARGE" in case.problem.task.sizes]
+    edges = [case for case in small if "LARGE" not in case.problem.task.sizes]
     large = [replace(case, problem=replace(case.problem, size="LARGE")) for case in benchmarked]
-
-    # If time runs out, the kernels that take the most tuning should be the ones that were timed.
-    large.sort(key=lambda case: -case.problem.flops)
+    large = _breadth_first(large)
+    ordered = (*_breadth_first(benchmarked), *_breadth_first(edges))
+    kernels = [case for case in ordered if not case.implementation.baseline]
 
     checking = replace(settings, sampling=None)
     if mode == Mode.GPU:
         checking = replace(checking, timeout_s=CHECK_TIMEOUT_S)
-        return [_Stage("correctness.json", kernels, checking), _Stage("run.json", large, settings)]
+        return [
+            _Stage("correctness.json", kernels, checking, CHECK_SHARE),
+            _Stage("run.json", large, settings),
+        ]
     baselines = [case for case in benchmarked if case.implementation.baseline]
     stages = [
         _Stage("correctness.json", kernels, checking),
-        _Stage("run.json", baselines, settings),
+        _Stage("run.json", baselines, replace(settings, sampling=Sampling(budget_s=CPU_BUDGET_S))),
     ]
     if packages.CUDA_PLUGIN.installed:
-        stages.append(_Stage("compile.json", large, replace(settings, mode=Mode.COMPILE)))
+        stages.append(_Stage("compile.json", large, replace(checking, mode=Mode.COMPILE)))
     return stages
 
 
-def _resume(stage: _Stage, recorder: Recorder, deadline: float) -> Run:
-    """A task's cases are timed together, so it is redone if any of them failed or is missing."""
-    earlier = Run.read(recorder.path) if recorder.path.exists() else None
-    results = earlier.results if earlier else []
-    sound = {(r.task, r.impl) for r in results if not r.failed}
-    redo = {
-        case.problem.task.name
-        for case in stage.cases
-        if (case.problem.task.name, case.implementation.name) not in sound
-    }
-    if earlier and not redo:
-        return replace(earlier, complete=True)
-    recorder.results = [result for result in results if result.task not in redo]
+def _breadth_first(cases: Sequence[Case]) -> list[Case]:
+    """Each category's first task, then each one's second: if time runs out, every family has run.
+
+    Within a round the heaviest come first, since they take the most tuning.
+    """
+    by_category = defaultdict(list)
+    for problem, group in itertools.groupby(cases, key=lambda case: case.problem):
+        by_category[problem.task.category].append(list(group))
+    rounds = (filter(None, groups) for groups in itertools.zip_longest(*by_category.values()))
+    heaviest_first = (sorted(groups, key=lambda g: -g[0].problem.flops) for groups in rounds)
+    return [case for groups in heaviest_first for group in groups for case in group]
+
+
+def _tune(stage: _Stage, store_path: Path, out: Path, deadline: float) -> bool:
+    """Whether no candidate was at fault. A search that is merely unfinished resumes next time."""
+    cases = session.tunable(stage.cases)
+    settings = replace(stage.settings, timeout_s=TUNING_TIMEOUT_S)
+    summary = execution.tune(cases, settings, store_path, out, deadline)
+    print_search(summary.notebooks, len(cases))
+    return not summary.faulty
+
+
+def _earlier(recorder: Recorder) -> Run | None:
+    return Run.read(recorder.path) if recorder.path.exists() else None
+
+
+def _to_do(stage: _Stage, earlier: Run | None, stored: Winners, gpu: str) -> list[Case]:
+    """A task's cases are timed together: all are redone if one failed, is missing or was retuned.
+
+    Those that failed come last, or a family that hangs would use up every attempt's time.
+    """
+    results = {(r.task, r.impl): r for r in earlier.results} if earlier else {}
+
+    def stands(case: Case) -> bool:
+        result = results.get((case.problem.task.name, case.implementation.name))
+        if result is None or result.status != Status.OK:
+            return result is not None and not result.failed
+        if entry := stored.get(winners.key_of(case, gpu)):
+            return entry.config.items() <= (result.config or {}).items()
+        return result.config_source in (None, ConfigSource.HEURISTIC)
+
+    redo = {case.problem.task.name for case in stage.cases if not stands(case)}
+    failed = {result.task for result in results.values() if result.failed}
     cases = [case for case in stage.cases if case.problem.task.name in redo]
-    return execution.execute(cases, stage.settings, recorder, deadline)
+    return sorted(cases, key=lambda case: case.problem.task.name in failed)
 
 
-def _stamp(environment: Environment, timer: str) -> str:
-    """Changes with anything that would make earlier results unlike new ones."""
-    digest = hashlib.sha256(f"{environment.device} {environment.versions} {timer}".encode())
-    for package in (pallasbench, pallasbench_baselines):
-        for path in sorted(Path(package.__path__[0]).rglob("*.py")):
-            digest.update(path.read_bytes())
-    return digest.hexdigest()
+def _resume(stage: _Stage, recorder: Recorder, stored: Winners, gpu: str, deadline: float) -> Run:
+    earlier = _earlier(recorder)
+    cases = _to_do(stage, earlier, stored, gpu)
+    if earlier and not cases:
+        return replace(earlier, complete=True)
+    redo = {case.problem.task.name for case in cases}
+    recorder.results = [r for r in earlier.results if r.task not in redo] if earlier else []
+    workers = 1 if stage.settings.sampling else workers_for(len(redo))
+    if stage.settings.mode == Mode.GPU:
+        workers = min(workers, MOST_GPU_WORKERS)
+    return execution.execute(cases, stage.settings, recorder, stored, deadline, workers)
 
 
 def _set_aside_if_stale(out: Path, stamp: str, recorders: Sequence[Recorder]) -> None:
@@ -153,8 +219,7 @@ def _summarise(runs: dict[str, Run], mode: Mode, copy_gbps: float | None) -> Non
         terminal.print_results(runs.get("compile.json", runs["run.json"]).results, {})
         print("There is no GPU here, so no kernel's speed was measured.")
     for file, run in runs.items():
-        for result in run.results:
-            if result.reason:
-                print(f"{file}: {terminal.explanation(result)}")
+        for line in terminal.notes(run.results):
+            print(f"{file}: {line}")
     for file, run in runs.items():
         print(f"{file}: {terminal.tally(run)}")

@@ -8,10 +8,16 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from pallasbench.cli import compile_cases, doctor, list_cases, run_cases
+from pallasbench.cli import compile_cases, doctor, list_cases, run_cases, tune
 from pallasbench.errors import UsageError
 
-_COMMANDS = {"list": list_cases, "run": run_cases, "compile": compile_cases, "doctor": doctor}
+_COMMANDS = {
+    "list": list_cases,
+    "run": run_cases,
+    "compile": compile_cases,
+    "tune": tune,
+    "doctor": doctor,
+}
 
 
 class Parser(argparse.ArgumentParser):

@@ -7,8 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from pallasbench.toolchain.gpus import GPUS
+from pallasbench.tuning import store
 
 GPU_NAMES = tuple(GPUS)
+MAX_SEED = 2**31 - 1
 
 
 def add_selection(parser: argparse.ArgumentParser, default_size: str) -> None:
@@ -40,21 +42,49 @@ def add_selection(parser: argparse.ArgumentParser, default_size: str) -> None:
 
 
 def add_execution(parser: argparse.ArgumentParser) -> None:
+    add_output_dir(parser, "run.json goes")
+    add_timeout(parser, "case", 300)
+    add_tuned(parser)
+    add_json(parser, "run.json")
+
+
+def add_output_dir(parser: argparse.ArgumentParser, what: str) -> None:
     parser.add_argument(
         "--output-dir",
         type=Path,
         default=Path("results"),
         metavar="DIR",
-        help="where run.json goes (default: results)",
+        help=f"where {what} (default: results)",
     )
+
+
+def add_timeout(parser: argparse.ArgumentParser, each: str, default: float) -> None:
     parser.add_argument(
         "--timeout",
         type=seconds,
-        default=300.0,
+        default=default,
         metavar="SECONDS",
-        help="for each case (default: 300)",
+        help=f"for each {each} (default: {default})",
     )
-    add_json(parser, "run.json")
+
+
+def add_timer(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--timer", choices=("cupti", "host"), help="default: cupti on a GPU, where it is installed"
+    )
+
+
+def add_tuned(parser: argparse.ArgumentParser) -> None:
+    either = parser.add_mutually_exclusive_group()
+    either.add_argument(
+        "--tuned",
+        type=Path,
+        metavar="FILE",
+        help=f"stored configurations (default: {store.DEFAULT_PATH}, if it exists)",
+    )
+    either.add_argument(
+        "--no-tuned", action="store_true", help="ignore them, and let the heuristics choose"
+    )
 
 
 def add_json(parser: argparse.ArgumentParser, what: str) -> None:

@@ -3,15 +3,14 @@
 import argparse
 import secrets
 import sys
+from dataclasses import replace
 from pathlib import Path
 
-from pallasbench import packages
 from pallasbench.cli import options
 from pallasbench.errors import UsageError
 from pallasbench.toolchain.gpus import Mode
 
 MAX_CALLS = 100_000
-MAX_SEED = 2**31 - 1
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,11 +36,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="untimed calls before sampling (default: 10)",
     )
+    options.add_timer(parser)
     parser.add_argument(
-        "--timer", choices=("cupti", "host"), help="default: cupti on a GPU, where it is installed"
-    )
-    parser.add_argument(
-        "--seed", type=options.whole_number(0, MAX_SEED), help="for the inputs (default: a new one)"
+        "--seed",
+        type=options.whole_number(0, options.MAX_SEED),
+        help="for the inputs (default: a new one)",
     )
     parser.add_argument("--correctness-only", action="store_true", help="time nothing")
     where = parser.add_mutually_exclusive_group()
@@ -59,25 +58,29 @@ def main(args: argparse.Namespace) -> int:
     from pallasbench.cli import execution
     from pallasbench.measure.protocol import Settings
     from pallasbench.measure.runner import require_cpu_sized
-    from pallasbench.measure.sampling import Sampling
+    from pallasbench.measure.sampling import CPU_BUDGET_S, Sampling
     from pallasbench.results.recorder import Recorder
 
     mode = _mode(args)
     sources, cases = execution.select(args, "MEDIUM" if mode == Mode.GPU else "SMALL")
     execution.require_packages(cases, args.impls, mode)
+    execution.require_timer(args.timer)
+    winners = execution.stored_winners(args)
+    sampling = Sampling(args.n_trials, args.n_warmup)
     if mode == Mode.CPU:
         require_cpu_sized(cases)
+        sampling = replace(sampling, budget_s=CPU_BUDGET_S)
     settings = Settings(
         mode=mode,
         gpu=args.gpu or "h100",
         sources=sources,
-        seed=secrets.randbelow(MAX_SEED) if args.seed is None else args.seed,
+        seed=secrets.randbelow(options.MAX_SEED) if args.seed is None else args.seed,
         timer=args.timer,
-        sampling=None if args.correctness_only else Sampling(args.n_trials, args.n_warmup),
+        sampling=None if args.correctness_only else sampling,
         timeout_s=args.timeout,
     )
     recorder = Recorder(args.output_dir / "run.json", args.action_json)
-    run = execution.execute(cases, settings, recorder)
+    run = execution.execute(cases, settings, recorder, winners)
     if args.action_json and not any(result.timed for result in run.results):
         print(f"Nothing was timed, so there is no {args.action_json}", file=sys.stderr)
     return execution.conclude(run, recorder, args.json)
@@ -94,6 +97,4 @@ def _mode(args: argparse.Namespace) -> Mode:
         return Mode.CPU
     if args.gpu:
         raise UsageError("--gpu chooses whose kernels to interpret; add --interpret, or drop it")
-    if args.timer == "cupti" and not packages.CUPTI.installed:
-        raise UsageError(f"--timer cupti: {packages.CUPTI.advice}")
     return Mode.GPU

@@ -39,10 +39,10 @@ def gpu_present() -> bool:
         return False
 
 
-def require_gpu() -> None:
+def require_gpu(why: str = "--require-gpu") -> None:
     if not gpu_present():
         raise UsageError(
-            "--require-gpu: no NVIDIA GPU was found; see nvidia-smi, CUDA_VISIBLE_DEVICES and "
+            f"{why}: no NVIDIA GPU was found; see nvidia-smi, CUDA_VISIBLE_DEVICES and "
             "JAX_PLATFORMS"
         )
 

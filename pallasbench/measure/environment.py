@@ -1,11 +1,16 @@
 """Describes where and when a run was made."""
 
 import contextlib
+import functools
+import hashlib
+import importlib
 import platform
 import subprocess
 from datetime import UTC, datetime
 from importlib import metadata
+from pathlib import Path
 
+from pallasbench.catalogue import Sources
 from pallasbench.measure.protocol import Ready
 from pallasbench.results.record import Environment
 
@@ -43,6 +48,20 @@ def describe(ready: Ready, seed: int) -> Environment:
     )
 
 
+def stamp(environment: Environment, sources: Sources) -> str:
+    """Changes with anything that would make earlier measurements unlike new ones."""
+    e = environment
+    digest = hashlib.sha256(f"{e.device} {e.driver} {e.versions} {e.timer}".encode())
+    for name in sorted({"pallasbench", *(name.partition(".")[0] for name in sources.modules)}):
+        module = importlib.import_module(name)
+        folders = map(Path, getattr(module, "__path__", ()))
+        files = [file for folder in folders for file in folder.rglob("*.py") if file.is_file()]
+        for path in sorted(files) or [Path(str(module.__file__))]:
+            digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
+@functools.cache
 def versions() -> dict[str, str]:
     found = {"python": platform.python_version()}
     for name in _DISTRIBUTIONS:

@@ -4,6 +4,7 @@ import statistics
 from dataclasses import dataclass, replace
 
 from pallasbench.implementation import Case
+from pallasbench.measure.configs import Config
 from pallasbench.measure.sampling import Series
 from pallasbench.measure.timers import Timer
 from pallasbench.results.record import Evidence, Result, Status
@@ -18,6 +19,7 @@ MAX_REASON_LENGTH = 400
 class Outcome:
     result: Result
     ptx: tuple[str, ...] = ()  # The text of each module; the result gets their paths when stored.
+    candidates: tuple[Config, ...] = ()  # Where they were asked for; the heuristic's choice first.
 
 
 def new_result(case: Case, target: Target) -> Result:

@@ -74,9 +74,12 @@ class WorkerProcess:
         except (EOFError, OSError):
             raise WorkerDied(self._cause_of_death()) from None
 
-    def kill(self) -> None:
+    def signal_kill(self) -> None:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self._process.pid, signal.SIGKILL)
+
+    def kill(self) -> None:
+        self.signal_kill()
         # A process that is stuck in the GPU driver can outlive even SIGKILL for a while.
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(timeout=5)

@@ -1,8 +1,11 @@
 """What the parent process and a worker say to each other."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from enum import Enum, auto
 
 from pallasbench.catalogue import Sources
+from pallasbench.measure.configs import Config
 from pallasbench.measure.outcomes import Outcome
 from pallasbench.measure.sampling import Sampling
 from pallasbench.toolchain.gpus import Mode, Target
@@ -33,6 +36,20 @@ class Refused:
     reason: str
 
 
+class Step(Enum):
+    LIST = auto()  # List the configurations to search.
+    BUILD = auto()  # Build for this machine, keep the program for a later step, and run nothing.
+    MEASURE = auto()  # All that the worker's mode and sampling call for.
+
+
+@dataclass(frozen=True)
+class Variant:
+    """An implementation, with a configuration in the place of its heuristic's."""
+
+    impl: str
+    config: Config
+
+
 @dataclass(frozen=True)
 class Group:
     """Asks for implementations of one problem, which are timed in turns with each other."""
@@ -41,6 +58,8 @@ class Group:
     size: str
     dtype: str
     impls: tuple[str, ...]
+    variants: Mapping[str, Variant]  # What those of `impls` that are keys here stand for.
+    step: Step
 
 
 @dataclass(frozen=True)

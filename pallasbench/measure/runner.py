@@ -1,20 +1,27 @@
 """Takes cases through workers and into a Run."""
 
+import functools
 import itertools
 import math
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Iterable, Sequence
 from typing import IO, Protocol
 
 from pallasbench.errors import UsageError
 from pallasbench.implementation import Case
 from pallasbench.measure import environment
+from pallasbench.measure.outcomes import Outcome
+from pallasbench.measure.pool import Pool
 from pallasbench.measure.protocol import Settings
-from pallasbench.measure.supervisor import OutOfTime, Supervisor
+from pallasbench.measure.supervisor import Supervisor
 from pallasbench.results.record import Environment, Result, Run
 from pallasbench.results.recorder import Recorder
 
 CPU_MAX_BYTES = 64 * 2**20
 CPU_MAX_FLOPS = 4 * 10**9
+SAVING_SHARE = 0.05  # Of the time. A long run's file is too big to write after every case.
+
+type RunGroup = Callable[[Supervisor, Sequence[Case], Callable[[Case], None]], Iterable[Outcome]]
 
 
 class Observer(Protocol):
@@ -32,30 +39,40 @@ def execute(
     observer: Observer,
     log: IO[bytes],
     deadline: float = math.inf,
+    workers: int = 1,
+    run_group: RunGroup = Supervisor.run,
 ) -> Run:
-    """Saves after every case, and again if interrupted. At `deadline`, it stops short."""
+    """Saves as cases finish, and again if interrupted. At `deadline`, it stops short."""
     kept = [(result.task, result.impl) for result in recorder.results]
     planned = [*kept, *((case.problem.task.name, case.implementation.name) for case in cases)]
     position = {key: index for index, key in enumerate(planned)}
-    with Supervisor(settings, log, deadline) as supervisor:
-        described = environment.describe(supervisor.ready, settings.seed)
+    groups = [list(group) for _, group in itertools.groupby(cases, key=lambda case: case.problem)]
+    with Pool[Outcome | Case](settings, log, deadline, workers) as pool:
+        described = environment.describe(pool.ready, settings.seed)
         observer.begin(described, len(cases))
 
-        def on_turn(case: Case) -> None:
-            observer.working(case.problem.task.name, case.implementation.name)
+        def job(group: Sequence[Case], supervisor: Supervisor) -> Iterable[Outcome]:
+            return run_group(supervisor, group, pool.post)
+
+        def save() -> Run:
+            recorder.results.sort(key=lambda result: position[result.task, result.impl])
+            return recorder.save(described, complete=len(recorder.results) == len(planned))
 
         try:
-            recorder.save(described, complete=False)
-            for _, group in itertools.groupby(cases, key=lambda case: case.problem):
-                for outcome in supervisor.run(list(group), on_turn):
-                    recorder.add(outcome.result, outcome.ptx)
-                    recorder.results.sort(key=lambda result: position[result.task, result.impl])
-                    recorder.save(described, complete=False)
-                    observer.finished(outcome.result)
-        except OutOfTime:
-            pass
+            saved, due = len(save().results), 0.0
+            pool.start([functools.partial(job, group) for group in groups])
+            while pool.busy:
+                message = pool.receive(timeout_s=0.2)
+                if isinstance(message, Case):
+                    observer.working(message.problem.task.name, message.implementation.name)
+                elif message:
+                    recorder.add(message.result, message.ptx)
+                    observer.finished(message.result)
+                if saved < len(recorder.results) and (start := time.monotonic()) >= due:
+                    saved = len(save().results)
+                    due = start + (time.monotonic() - start) / SAVING_SHARE
         finally:
-            run = recorder.save(described, complete=len(recorder.results) == len(planned))
+            run = save()
     return run
 
 

@@ -11,6 +11,7 @@ from pallasbench.results.statistics import estimate
 BATCH = 5
 FEWEST_ADAPTIVE = 20
 MOST_ADAPTIVE = 2000
+CPU_BUDGET_S = 0.1  # CPU times seldom settle, and say nothing about a GPU.
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,7 @@ class Sampling:
     n_trials: int | None = None
     n_warmup: int = 10
     precision: float = 0.005
-    budget_s: float = 2.0  # For each case.
+    budget_s: float = 0.5  # For each case.
 
 
 @dataclass

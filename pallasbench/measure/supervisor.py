@@ -4,21 +4,26 @@ import math
 import re
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import IO, Self
 
 from pallasbench.implementation import Case
 from pallasbench.measure import outcomes
 from pallasbench.measure.outcomes import Outcome
 from pallasbench.measure.process import WorkerDied, WorkerProcess
-from pallasbench.measure.protocol import Group, Ready, Settings, Working
-from pallasbench.results.record import Status
+from pallasbench.measure.protocol import Group, Ready, Settings, Step, Variant, Working
+from pallasbench.results.record import Result, Status
 
 _OUT_OF_MEMORY = re.compile(r"out.of.memory|RESOURCE_EXHAUSTED|MemoryError|ALLOC_FAILED", re.I)
 
 
 class OutOfTime(Exception):
     """The run's own time is up, which is no finding against the case in hand."""
+
+
+def short_of_memory(result: Result) -> bool:
+    return result.status == Status.ERROR and bool(_OUT_OF_MEMORY.search(result.reason or ""))
 
 
 class Supervisor:
@@ -36,33 +41,56 @@ class Supervisor:
     def __exit__(self, *_: object) -> None:
         self._discard()
 
+    def renew(self) -> None:
+        """What comes next gets a new process, and inputs from another seed."""
+        self._discard()
+        self._settings = replace(self._settings, seed=(self._settings.seed + 1) % 2**31)
+
+    def abort(self) -> None:
+        """From another thread: makes the work in hand raise `OutOfTime` at once."""
+        self._deadline = -math.inf
+        if worker := self._worker:
+            worker.signal_kill()
+
     def run(
-        self, cases: Sequence[Case], on_turn: Callable[[Case], None] = lambda case: None
+        self,
+        cases: Sequence[Case],
+        on_turn: Callable[[Case], None] = lambda case: None,
+        variants: Mapping[str, Variant] | None = None,
     ) -> Iterator[Outcome]:
         """One outcome for each case. The cases share a problem, and are timed in turns."""
         pending = {case.implementation.name: case for case in cases}
-        short_of_memory = []
+        starved = []
         while pending:
             # After a failure the others start over, so that their times are still interleaved.
-            for outcome in self._attempt(dict(pending), on_turn):
-                result = outcome.result
-                case = pending.pop(result.impl)
-                if result.status == Status.ERROR and _OUT_OF_MEMORY.search(result.reason or ""):
-                    short_of_memory.append(case)
+            for outcome in self.attempt(list(pending.values()), on_turn, variants):
+                case = pending.pop(outcome.result.impl)
+                if short_of_memory(outcome.result):
+                    starved.append(case)
                 else:
                     yield outcome
-        for case in short_of_memory:  # Earlier cases may have been holding the memory.
+        for case in starved:  # Earlier cases may have been holding the memory.
             self._discard()
-            yield from self._attempt({case.implementation.name: case}, on_turn)
+            yield from self.attempt([case], on_turn, variants)
 
-    def _attempt(
-        self, cases: dict[str, Case], on_turn: Callable[[Case], None]
+    def attempt(
+        self,
+        group: Sequence[Case],
+        on_turn: Callable[[Case], None] = lambda case: None,
+        variants: Mapping[str, Variant] | None = None,
+        step: Step = Step.MEASURE,
     ) -> Iterator[Outcome]:
         """Outcomes until every case has one, or one of them has cost the worker."""
+        if time.monotonic() >= self._deadline:
+            raise OutOfTime
+        cases = {case.implementation.name: case for case in group}
         worker, limit_s = self._current(), self._settings.timeout_s
-        active = next(iter(cases.values()))
+        active = group[0]
         problem = active.problem
-        worker.send(Group(problem.task.name, problem.size, problem.dtype, tuple(cases)))
+        names = tuple(cases)
+        worker.send(
+            Group(problem.task.name, problem.size, problem.dtype, names, variants or {}, step)
+        )
         spent_s: defaultdict[str, float] = defaultdict(float)
         while cases:
             name, since = active.implementation.name, time.monotonic()

@@ -1,7 +1,7 @@
 """One case's way through a worker: prepare, check, be timed, check again."""
 
-import dataclasses
 import functools
+import re
 import time
 import zlib
 from collections.abc import Callable
@@ -13,12 +13,20 @@ import jax
 from pallasbench import packages
 from pallasbench.errors import Unsupported, WrongResult
 from pallasbench.implementation import Case
-from pallasbench.measure import checker, inputs, outcomes
+from pallasbench.measure import checker, configs, inputs, outcomes
+from pallasbench.measure.configs import Config
 from pallasbench.measure.outcomes import Outcome
-from pallasbench.results.record import Evidence
+from pallasbench.results.record import ConfigSource, Evidence
 from pallasbench.runtimes.base import Program
 from pallasbench.toolchain.gpus import Mode, Target
 from pallasbench.toolchain.ptx import Build
+
+# How Mosaic, Triton and ptxas say that a kernel needs more of the chip than there is.
+_TOO_BIG = re.compile(
+    r"exceeds available shared memory|out of resource|too much shared|insufficient registers"
+    r"|register allocation failed|TMEM allocation exceeds",
+    re.IGNORECASE,
+)
 
 
 class Trial:
@@ -26,16 +34,31 @@ class Trial:
 
     program: Program
 
-    def __init__(self, case: Case, target: Target, seed: int) -> None:
-        self._case, self._target, self._seed = case, target, seed
+    def __init__(self, case: Case, target: Target, seed: int, config: Config | None = None) -> None:
+        """`config` takes the place of the heuristic's choice."""
+        self._case, self._target, self._seed, self._config = case, target, seed, config
         self._problem = case.problem
         self._ptx: tuple[str, ...] = ()
+        self._candidates: tuple[Config, ...] = ()
         self._arguments: list[Any] = []
         self.result = outcomes.new_result(case, target)
 
     @property
     def outcome(self) -> Outcome:
-        return Outcome(self.result, self._ptx)
+        return Outcome(self.result, self._ptx, self._candidates)
+
+    def list_candidates(self) -> None:
+        self._require_supported()
+        found = [configs.to_data(config) for config in self._known_configs()]
+        self._candidates = tuple(data for i, data in enumerate(found) if data not in found[:i])
+
+    def build(self) -> None:
+        try:
+            self._prepare(self._configured(), None)
+        except Exception as error:
+            if _TOO_BIG.search(str(error)):
+                raise Unsupported(str(error)) from None
+            raise
 
     def compile(self) -> None:
         runtime, function = self._case.implementation.runtime, self._configured()
@@ -44,13 +67,11 @@ class Trial:
         compile_s = time.perf_counter() - start
         self.result = replace(self.result, evidence=Evidence.COMPILED, compile_s=compile_s)
 
-    def prepare_and_check(self) -> None:
-        runtime, function = self._case.implementation.runtime, self._configured()
+    def prepare_and_check(self, built: Program | None = None) -> None:
+        function = self._configured()
         arrays = inputs.draw(self._problem, self._seed)
         start = time.perf_counter()
-        self.program = runtime.prepare(function, self._problem.inputs, self._target)
-        if self.program.build:
-            self._note(self.program.build)
+        self._prepare(function, built)
         self._arguments = [self.program.from_jax(array) for array in arrays]
         outputs = self.call()  # Frameworks that compile lazily do it here.
         if not self.program.interpreted:
@@ -83,20 +104,47 @@ class Trial:
             self.result, tolerance_used=max(used, self.result.tolerance_used or 0)
         )
 
-    def _configured(self) -> Callable[..., Any]:
+    def _prepare(self, function: Callable[..., Any], built: Program | None) -> None:
+        runtime = self._case.implementation.runtime
+        self.program = built or runtime.prepare(function, self._problem.inputs, self._target)
+        if self.program.build:
+            self._note(self.program.build)
+
+    def _require_supported(self) -> None:
         implementation = self._case.implementation
         reason = packages.first_missing(implementation.runtime.packages(self._target.mode))
         if not reason and implementation.unsupported:
             reason = implementation.unsupported(self._problem, self._target)
         if reason:
             raise Unsupported(reason)
-        keywords = self._problem.keywords
+
+    def _configured(self) -> Callable[..., Any]:
+        self._require_supported()
+        implementation, keywords = self._case.implementation, self._problem.keywords
         function = functools.partial(implementation.function, **keywords)
-        if implementation.configure is None:
+        if self._config is not None:
+            config = configs.restore(self._config, self._known_configs())
+        elif implementation.configure:
+            config = implementation.configure(*self._problem.inputs, **keywords)
+            self.result = replace(self.result, config_source=ConfigSource.HEURISTIC)
+        else:
             return function
-        config = implementation.configure(*self._problem.inputs, **keywords)
-        self.result = replace(self.result, config=dataclasses.asdict(config))
+        self.result = replace(self.result, config=configs.to_data(config))
         return functools.partial(function, config=config)
+
+    def _known_configs(self) -> list[Any]:
+        """The heuristic's choice, and then the candidates."""
+        configure, candidates = (
+            self._case.implementation.configure,
+            self._case.implementation.candidates,
+        )
+        if configure is None:
+            raise Unsupported("it takes no configuration")
+        specs, keywords = self._problem.inputs, self._problem.keywords
+        return [
+            configure(*specs, **keywords),
+            *(candidates(*specs, **keywords) if candidates else ()),
+        ]
 
     def _note(self, build: Build) -> None:
         self.result = outcomes.with_build(self.result, build)

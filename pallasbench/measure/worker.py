@@ -1,12 +1,14 @@
 """The worker process: the only one that opens a GPU or runs an implementation."""
 
 import contextlib
+import functools
 import os
 import signal
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from multiprocessing.connection import Connection
 
 from pallasbench.catalogue import Catalogue
@@ -14,16 +16,38 @@ from pallasbench.errors import Unsupported, UsageError, WrongResult
 from pallasbench.implementation import Case
 from pallasbench.measure import inputs, outcomes, sampling
 from pallasbench.measure.machine import Machine, open_machine
-from pallasbench.measure.protocol import Finished, Group, Ready, Refused, Settings, Working
+from pallasbench.measure.protocol import (
+    Finished,
+    Group,
+    Ready,
+    Refused,
+    Settings,
+    Step,
+    Variant,
+    Working,
+)
 from pallasbench.measure.trial import Trial
 from pallasbench.results.record import Status
+from pallasbench.runtimes.base import Program
 from pallasbench.toolchain.gpus import Mode
 
 type Send = Callable[[Working | Finished], None]
 
 
-def run_group(cases: Sequence[Case], machine: Machine, settings: Settings, send: Send) -> None:
-    """Finishes every case, or returns at the first error: the process may then be poisoned."""
+def run_group(
+    cases: Sequence[Case],
+    machine: Machine,
+    settings: Settings,
+    send: Send,
+    variants: Mapping[str, Variant] | None = None,
+    step: Step = Step.MEASURE,
+    built: dict[str, Program] | None = None,
+) -> None:
+    """Finishes every case, or returns at the first error: the process may then be poisoned.
+
+    `built` holds this problem's programs from `Step.BUILD`, so that none is compiled twice.
+    """
+    variants, built = variants or {}, {} if built is None else built
     active: Trial
 
     def turn_to(trial: Trial) -> None:
@@ -35,10 +59,10 @@ def run_group(cases: Sequence[Case], machine: Machine, settings: Settings, send:
         active.result = outcomes.failed(active.result, status, reason)
         send(Finished(active.outcome))
 
-    def passes(trial: Trial, step: Callable[[], None]) -> bool:
+    def passes(trial: Trial, action: Callable[[], None]) -> bool:
         turn_to(trial)
         try:
-            step()
+            action()
         except Unsupported as error:
             fail(Status.UNSUPPORTED, str(error))
         except WrongResult as error:
@@ -49,10 +73,16 @@ def run_group(cases: Sequence[Case], machine: Machine, settings: Settings, send:
         runnable = []
         compiling = settings.mode == Mode.COMPILE
         for case in cases:
-            trial = Trial(case, machine.target, settings.seed)
-            if not passes(trial, trial.compile if compiling else trial.prepare_and_check):
+            variant = variants.get(case.implementation.name)
+            trial = Trial(case, machine.target, settings.seed, variant.config if variant else None)
+            key = f"{case.implementation.name} {variant}"
+            measure = functools.partial(trial.prepare_and_check, built.get(key))
+            actions = {Step.LIST: trial.list_candidates, Step.BUILD: trial.build}
+            if not passes(trial, actions.get(step, trial.compile if compiling else measure)):
                 continue
-            if compiling or trial.program.interpreted:
+            if step == Step.BUILD:
+                built[key] = trial.program
+            if step != Step.MEASURE or compiling or trial.program.interpreted:
                 send(Finished(trial.outcome))
             else:
                 runnable.append(trial)
@@ -84,8 +114,8 @@ def serve(connection: Connection) -> None:
     with contextlib.ExitStack() as stack:
         try:
             timer = settings.timer if settings.sampling else "host"  # Which traces nothing.
-            machine = stack.enter_context(open_machine(settings.mode, settings.gpu, timer))
             catalogue = Catalogue.load(settings.sources)
+            machine = stack.enter_context(open_machine(settings.mode, settings.gpu, timer))
             for candidate in settings.sources.candidates:
                 candidate.load()
         except UsageError as error:
@@ -94,10 +124,19 @@ def serve(connection: Connection) -> None:
         timer = machine.timer.name if machine.timer and settings.sampling else None
         driver = machine.device.driver_version if machine.device else None
         connection.send(Ready(machine.target, timer, driver))
+        problem, built = None, dict[str, Program]()
         while True:
             group: Group = connection.recv()
-            cases = [catalogue.case(group.task, i, group.size, group.dtype) for i in group.impls]
-            run_group(cases, machine, settings, connection.send)
+            cases = [_case(catalogue, group, name) for name in group.impls]
+            if cases[0].problem != problem:
+                problem, built = cases[0].problem, {}
+            run_group(cases, machine, settings, connection.send, group.variants, group.step, built)
+
+
+def _case(catalogue: Catalogue, group: Group, name: str) -> Case:
+    impl = group.variants[name].impl if name in group.variants else name
+    case = catalogue.case(group.task, impl, group.size, group.dtype)
+    return replace(case, implementation=replace(case.implementation, name=name))
 
 
 def _die_with_parent(lifeline: int) -> None:

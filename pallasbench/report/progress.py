@@ -41,15 +41,21 @@ class ProgressReport:
     def begin(self, environment: Environment, total: int) -> None:
         self._total = total
         self._bar.update(self._task, total=total)
-        self._console.print(headline(environment), soft_wrap=True)
+        self.say(headline(environment))
 
     def working(self, task: str, impl: str) -> None:
         self._bar.update(self._task, description=f"{task} {impl}")
 
     def finished(self, result: Result) -> None:
+        detail = duration(result.median_us) if result.median_us else result.reason
+        line = f"{result.task} {result.impl}: {standing(result)}"
+        self.advance(f"{line}, {detail}" if detail else line)
+
+    def advance(self, line: str) -> None:
         self._done += 1
         self._bar.advance(self._task)
         if self._plain:
-            detail = duration(result.median_us) if result.median_us else result.reason
-            line = f"[{self._done}/{self._total}] {result.task} {result.impl}: {standing(result)}"
-            self._console.print(f"{line}, {detail}" if detail else line, soft_wrap=True)
+            self.say(f"[{self._done}/{self._total}] {line}")
+
+    def say(self, line: str) -> None:
+        self._console.print(line, soft_wrap=True)

@@ -1,14 +1,18 @@
 """The table at the end of a run."""
 
 import itertools
+import statistics
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
 from pallasbench.results.record import (
+    ConfigSource,
     Environment,
     Evidence,
     Result,
@@ -21,6 +25,23 @@ from pallasbench.results.record import (
 type Columns = Mapping[str, Callable[[Result], str | None]]
 
 _MARKS = {Verdict.SAME: "~", Verdict.CANNOT_TELL: "?"}
+_LONG_TABLE_ROWS = 40
+_TASKS_NAMED = 3
+_SOURCE_NOTES = {
+    ConfigSource.KERNEL_CHANGED: "the kernel has changed since it was tuned; tune it again",
+    ConfigSource.TOOLCHAIN_CHANGED: (
+        "it was tuned under other compiler versions, and its code differs; tune it again"
+    ),
+    ConfigSource.UNVERIFIED: "tuned, but with no fingerprint to tell whether it has changed since",
+}
+
+
+@dataclass(frozen=True)
+class Note:
+    task: str
+    impl: str
+    text: str
+    failure: bool = False
 
 
 def console() -> Console:
@@ -69,33 +90,70 @@ def make_table(headers: Sequence[str], rows: Iterable[Sequence[str]], labels: in
 def print_run(run: Run) -> None:
     compiled = run.environment.mode == "compile"
     print_results(run.results, _BUILD_COLUMNS if compiled else TIME_COLUMNS)
-    for note in _notes(run):
-        console().print(note, soft_wrap=True)
+    for line in (*_comparisons(run), *notes(run.results), tally(run)):
+        console().print(line, soft_wrap=True)
 
 
 def print_results(results: Sequence[Result], columns: Columns) -> None:
-    """Columns that no result fills are left out."""
+    """Leaves out columns that no result fills, and a long table's unsupported cases."""
+    if len(results) > _LONG_TABLE_ROWS:
+        results = [result for result in results if result.status != Status.UNSUPPORTED]
     used = {name: cell for name, cell in columns.items() if any(map(cell, results))}
-    headers = ["impl", "result", *used]
-    by_task: dict[str, list[list[str]]] = {}
-    for result in results:
-        figures = (cell(result) or "" for cell in used.values())
-        by_task.setdefault(result.task, []).append([result.impl, standing(result), *figures])
+    rows = [(r.task, [r.impl, standing(r), *(c(r) or "" for c in used.values())]) for r in results]
+    print_by_task(["impl", "result", *used], rows, labels=2)
+
+
+def print_by_task(
+    headers: Sequence[str], rows: Sequence[tuple[str, Sequence[str]]], labels: int
+) -> None:
+    """Each row comes with its task, whose name is given once."""
+    if not rows:
+        return
+    by_task: dict[str, list[Sequence[str]]] = {}
+    for task, row in rows:
+        by_task.setdefault(task, []).append(row)
 
     out = console()
-    named = (
-        ["" if i else task, *row] for task, rows in by_task.items() for i, row in enumerate(rows)
-    )
-    table = make_table(["task", *headers], named, labels=3)
+    named = [
+        ["" if i else task, *row] for task, own in by_task.items() for i, row in enumerate(own)
+    ]
+    table = make_table(["task", *headers], named, labels + 1)
     if out.measure(table, options=out.options.update_width(1000)).maximum <= out.width:
         out.print(table, "")
         return
-    for task, rows in by_task.items():  # On a narrow terminal, the task's name gets its own line.
-        out.print(task, make_table(headers, rows, labels=2), "")
+    # On a narrow terminal the task's name gets its own line, which no column has to make room for.
+    table = make_table(headers, [row[1:] for row in named], labels)
+    lines = ["".join(part.text for part in line).rstrip() for line in out.render_lines(table)]
+    if len(lines) != len(named) + 2:  # Some row takes several lines.
+        for task, own in by_task.items():
+            out.print(task, make_table(headers, own, labels), "")
+        return
+    body = (
+        f"{row[0]}\n{line}" if row[0] else line for row, line in zip(named, lines[2:], strict=True)
+    )
+    out.print(*lines[:2], *body, "", sep="\n", soft_wrap=True)
 
 
-def explanation(result: Result) -> str:
-    return f"{result.task} {result.impl}: {result.status}: {result.reason}"
+def notes(results: Sequence[Result]) -> list[str]:
+    lines = grouped([note for result in results for note in _notes(result)])
+    sources = Counter(r.config_source == ConfigSource.HEURISTIC for r in results if r.config_source)
+    counts = f"Configurations: {sources[False]} tuned, {sources[True]} from heuristics."
+    return [counts] * bool(sources) + lines
+
+
+def grouped(found: Sequence[Note]) -> list[str]:
+    """One line for all tasks of which the same is said. Failures come last, and name them all."""
+    tasks: dict[tuple[bool, str, str], list[str]] = {}
+    for note in sorted(found, key=lambda note: note.failure):
+        tasks.setdefault((note.failure, note.impl, note.text), []).append(note.task)
+    lines = []
+    for (failure, impl, text), names in tasks.items():
+        unnamed = 0 if failure or len(names) <= _TASKS_NAMED + 1 else len(names) - _TASKS_NAMED
+        listed = ", ".join(names[: len(names) - unnamed]) + f" and {unnamed} more" * bool(unnamed)
+        lines.append(
+            f"{listed} {impl}: {text}" if len(names) == 1 else f"{impl}: {text} ({listed})"
+        )
+    return lines
 
 
 def tally(run: Run) -> str:
@@ -108,23 +166,50 @@ def _ratio(speedup: Speedup | None) -> str | None:
     return f"{_MARKS.get(speedup.verdict, '')}{speedup.ratio:.2f}x" if speedup else None
 
 
-def _notes(run: Run) -> Iterable[str]:
-    for r in run.results:
-        if r.reason:
-            yield explanation(r)
-        if r.throttle_reasons:
-            reasons = ", ".join(r.throttle_reasons)
-            yield f"{r.task} {r.impl}: throttled in {r.throttled_share:.0%} of batches: {reasons}"
-        if r.wgmma_serialized:
-            yield f"{r.task} {r.impl}: ptxas serialised its wgmma instructions"
+def _notes(r: Result) -> Iterator[Note]:
+    if r.reason:
+        stored = r.failed and r.config_source not in (None, ConfigSource.HEURISTIC)
+        advice = " [a stored configuration: run `pallasbench tune`, or pass --no-tuned]" * stored
+        yield Note(r.task, r.impl, f"{r.status}: {r.reason}{advice}", r.failed)
+    elif r.config_source in _SOURCE_NOTES:
+        yield Note(r.task, r.impl, _SOURCE_NOTES[r.config_source])
+    if r.throttle_reasons:
+        batches = "every batch" if r.throttled_share == 1 else "some batches"
+        yield Note(r.task, r.impl, f"throttled in {batches}: {', '.join(r.throttle_reasons)}")
+    if r.wgmma_serialized:
+        yield Note(r.task, r.impl, "ptxas serialised its wgmma instructions")
+
+
+def _comparisons(run: Run) -> Iterator[str]:
     if any(s.verdict in _MARKS for r in run.results for s in r.speedups):
         yield "~ within noise; ? cannot tell (always throttled, or too few samples)"
     for impl, scores in itertools.groupby(run.fast_p, key=lambda score: score.impl):
         yield f"{impl}: " + ", ".join(f"fast_{score.p:g} {score.share:.0%}" for score in scores)
+        ratios = sorted(
+            (r.speedups[0].ratio, r.task) for r in run.results if r.impl == impl and r.speedups
+        )
+        if len(ratios) > _TASKS_NAMED:
+            mean = statistics.geometric_mean(ratio for ratio, _ in ratios)
+            lowest = ", ".join(f"{task} {ratio:.2f}x" for ratio, task in ratios[:_TASKS_NAMED])
+            yield (
+                f"{impl}: {mean:.2f}x the best baseline, as the geometric mean of "
+                f"{len(ratios)} timed tasks; lowest: {lowest}"
+            )
     if timed := next((r for r in run.results if r.timed), None):
         where = "These are CPU times, and say nothing about a GPU. " * (timed.device == "cpu")
         yield f"{where}Timer: {timed.timer}, {timed.cache} cache."
-    yield tally(run)
+
+
+def _tuned(r: Result) -> str | None:
+    if r.config_source in (None, ConfigSource.HEURISTIC):
+        return None
+    return (
+        "yes"
+        if r.config_source == ConfigSource.TUNED
+        else "?"
+        if r.config_source == ConfigSource.UNVERIFIED
+        else "stale"
+    )
 
 
 def _number(value: float | None, spec: str = ",") -> str | None:
@@ -147,12 +232,15 @@ TIME_COLUMNS: Columns = {
     "roofline": lambda r: _number(r.roofline_share, ".0%"),
     "vs xla": lambda r: _ratio(next((s for s in r.speedups if s.baseline == "xla"), None)),
     "vs best": lambda r: _ratio(r.speedups[0] if r.speedups else None),
+    "tuned": _tuned,
 }
 
 _BUILD_COLUMNS: Columns = {
     "regs": lambda r: _number(r.registers),
     "spill B": lambda r: _number(r.spill_bytes),
     "smem B": lambda r: _number(r.smem_bytes),
+    "blocks": lambda r: _number(r.blocks),
     "instructions": lambda r: " ".join(f"{k}:{n}" for k, n in (r.instructions or {}).items()),
     "fingerprint": lambda r: r.fingerprint and r.fingerprint[:8],
+    "tuned": _tuned,
 }

@@ -1,13 +1,11 @@
 """The Run record, which is stored as run.json. docs/formats.md describes every field."""
 
-import json
-from dataclasses import MISSING, asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field
 from enum import StrEnum
 from pathlib import Path
-from types import UnionType
-from typing import Any, NoReturn, get_args, get_origin
+from typing import Any
 
-from pallasbench.errors import UsageError
+from pallasbench.results import schema
 from pallasbench.results.files import write_json
 
 FORMAT = 1
@@ -26,6 +24,14 @@ class Evidence(StrEnum):
     INTERPRETED = "interpreted"
     COMPILED = "compiled"
     MEASURED = "measured"
+
+
+class ConfigSource(StrEnum):
+    HEURISTIC = "heuristic"
+    TUNED = "tuned"
+    KERNEL_CHANGED = "tuned, kernel changed"
+    TOOLCHAIN_CHANGED = "tuned, toolchain changed"
+    UNVERIFIED = "tuned, unverified"  # There is no fingerprint to judge by.
 
 
 class Verdict(StrEnum):
@@ -61,6 +67,7 @@ class Result:
     flops: int
     traffic_bytes: int
     config: dict[str, Any] | None = None
+    config_source: ConfigSource | None = None
 
     status: Status
     reason: str | None = None
@@ -154,52 +161,5 @@ class Run:
     @classmethod
     def read(cls, path: Path) -> "Run":
         """Keys that a later version added within the same format are passed over."""
-        try:
-            if path.stat().st_size > MAX_FILE_BYTES:
-                raise UsageError(f"{path} is larger than the {MAX_FILE_BYTES >> 20} MiB limit")
-            data = json.loads(path.read_bytes(), parse_constant=_refuse_constant)
-            if data["format"] != FORMAT:
-                raise UsageError(
-                    f"{path} has format {data['format']!r}; this version reads {FORMAT}"
-                )
-            return cls(
-                _build(Environment, data["environment"]),
-                [_read_result(result) for result in data["results"]],
-                [_build(FastP, entry) for entry in data["fast_p"]],
-                data["complete"],
-            )
-        except OSError as error:
-            raise UsageError(f"cannot read {path}: {error.strerror}") from None
-        except KeyError as error:
-            raise UsageError(f"{path} is not a run.json: it lacks {error}") from None
-        except (ValueError, TypeError) as error:
-            raise UsageError(f"{path} is not a run.json: {error}") from None
-
-
-def _read_result(data: dict[str, Any]) -> Result:
-    speedups = [_build(Speedup, s | {"verdict": Verdict(s["verdict"])}) for s in data["speedups"]]
-    evidence = data["evidence"] and Evidence(data["evidence"])
-    parsed = {"status": Status(data["status"]), "evidence": evidence, "speedups": speedups}
-    return _build(Result, data | parsed)
-
-
-def _build[T](record: type[T], data: dict[str, Any]) -> T:
-    values = {}
-    for wanted in fields(record):  # type: ignore[arg-type]
-        if wanted.name in data:
-            values[wanted.name] = value = data[wanted.name]
-            if not isinstance(value, _classes(wanted.type)):
-                raise ValueError(f"{wanted.name} cannot be {value!r:.60}")
-        elif wanted.default is wanted.default_factory is MISSING:
-            raise KeyError(wanted.name)
-    return record(**values)
-
-
-def _classes(annotation: Any) -> tuple[type, ...]:
-    options = get_args(annotation) if isinstance(annotation, UnionType) else (annotation,)
-    classes = tuple(get_origin(option) or option for option in options)
-    return (*classes, int) if float in classes else classes
-
-
-def _refuse_constant(name: str) -> NoReturn:
-    raise ValueError(f"it holds {name}")
+        with schema.reading(path, "a run.json", FORMAT, MAX_FILE_BYTES) as data:
+            return schema.parse(cls, data)

@@ -1,6 +1,7 @@
 """Medians with intervals, speed-ups and fast_p."""
 
 import statistics
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -55,9 +56,13 @@ def speedup(result: Result, baseline: Result) -> Speedup | None:
 
 def with_speedups(results: Sequence[Result]) -> list[Result]:
     """Each result with its speed-up over every other baseline among `results`."""
+    baselines = defaultdict(list)
+    for result in results:
+        if result.baseline:
+            baselines[result.task].append(result)
 
     def over_baselines(result: Result) -> list[Speedup]:
-        found = (speedup(result, r) for r in results if r.baseline and r is not result)
+        found = (speedup(result, r) for r in baselines[result.task] if r is not result)
         return sorted(filter(None, found), key=lambda s: s.ratio)
 
     return [replace(result, speedups=over_baselines(result)) for result in results]

@@ -1,13 +1,18 @@
 import subprocess
 import sys
+from dataclasses import replace
 
-from harness import ROOT, results_in, timed
+import pytest
+
+from harness import ROOT, SUITE, results_in, timed
 from pallasbench.cli import gpu_check
-from pallasbench.results.record import Run
+from pallasbench.results.record import Run, Status
 from pallasbench.results.statistics import with_speedups
 from pallasbench.toolchain.gpus import Mode
+from pallasbench.tuning.store import Entry
 
 
+@pytest.mark.matrix
 def test_it_saves_resumes_and_sets_stale_results_aside(tmp_path):
     def check(*arguments):
         script = [sys.executable, ROOT / "scripts/gpu_check.py", tmp_path, "--tasks", *arguments]
@@ -31,16 +36,38 @@ def test_it_saves_resumes_and_sets_stale_results_aside(tmp_path):
     (tmp_path / "stamp.txt").write_text("other code")
     assert "changed" in check("L1/add", "--budget", "0.001").stdout
     (kept,) = tmp_path.glob("run.*.json")
-    assert len(results_in(tmp_path, kept.name)) == 2
+    assert len(results_in(tmp_path, kept.name)) == 2 * len(before)
 
 
 def test_on_a_gpu_every_kernel_is_checked_and_then_timed_at_large():
     correctness, speed = gpu_check._stages(Mode.GPU, [])
     assert correctness.settings.sampling is None
-    assert "L3/flash_attention_causal" in {case.problem.task.name for case in correctness.cases}
+    checked = [case.problem.task.name for case in correctness.cases]
+    kernels = {task for task, impl in SUITE.implementations if impl == "pallas"}
+    assert set(checked[: len(kernels)]) == kernels < set(checked)  # The awkward cases come after.
     assert {case.problem.size for case in speed.cases} == {"LARGE"}
-    names = {case.implementation.name for case in speed.cases}
-    assert names == {"pallas", "xla", "triton", "torch", "fa4"}
+    planned = [(case.problem.task.name, case.implementation.name) for case in speed.cases]
+    assert sorted(planned) == sorted(SUITE.implementations)
+
+
+def test_every_category_is_timed_before_any_is_timed_twice():
+    cases = gpu_check._stages(Mode.GPU, [])[1].cases
+    categories = [task.category for task in dict.fromkeys(case.problem.task for case in cases)]
+    assert set(categories[: len(set(categories))]) == set(categories)
+
+
+def test_resuming_redoes_what_is_missing_or_retuned_and_then_what_failed():
+    tasks = ["L1/matmul", "L1/softmax", "L1/gelu", "L1/add"]
+    cases = [SUITE.case(task, "pallas", "LARGE", "bf16") for task in tasks]
+    failed, retuned, done = (timed("pallas", [1], task, config={"n": 1}) for task in tasks[:3])
+    earlier = Run(None, [replace(failed, status=Status.TIMEOUT), retuned, done], [], False)
+    entries = [
+        Entry(gpu=r.device, task=r.task, impl=r.impl, dtype=r.dtype, shape=r.shape, config={"n": n})
+        for r, n in ((retuned, 2), (done, 1))
+    ]
+    stage, stored = gpu_check._Stage("", cases, None), {entry.key: entry for entry in entries}
+    to_do = gpu_check._to_do(stage, earlier, stored, done.device)
+    assert [case.problem.task.name for case in to_do] == ["L1/softmax", "L1/add", "L1/matmul"]
 
 
 def test_the_closing_table(capsys):

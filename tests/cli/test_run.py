@@ -18,18 +18,21 @@ from harness import (
     checkout_environment,
     cli,
     command,
+    needs,
     needs_oldest,
     results_in,
 )
+from pallasbench import packages
 from pallasbench.results.record import Run
 
 FAULTY = ROOT / "tests/support/faulty_suite.py"
 ADD = ("--tasks", "L1/add", "--n-trials", "6")
 
 
-def test_the_main_job(tmp_path):
+@pytest.mark.parametrize("tasks", ["L1/gelu", pytest.param("*", marks=pytest.mark.matrix)])
+def test_the_main_job(tasks, tmp_path):
     arguments = (
-        "--levels 1 2 3 --size SMALL --n-trials 10 --n-warmup 2 "
+        f"--tasks {tasks} --levels 1 2 3 --size SMALL --n-trials 10 --n-warmup 2 "
         "--output-dir results/ --pytest-benchmark-json results/benchmark.json"
     )
     script = [sys.executable, ROOT / "scripts/run_benchmark.py", *arguments.split()]
@@ -39,9 +42,11 @@ def test_the_main_job(tmp_path):
     run = Run.read(tmp_path / "results/run.json")
     assert run.complete
     assert (run.environment.device, run.environment.commit) == ("cpu", None)
-    assert {(r.task, r.impl) for r in run.results} == set(SUITE.implementations)
+    selected = {key for key in SUITE.implementations if tasks in (key[0], "*")}
+    assert {(r.task, r.impl) for r in run.results} == selected
     for result in run.results:
         if result.impl == "pallas":
+            assert result.config_source == "heuristic"
             assert (result.evidence, result.median_us, result.compile_s) == (
                 "interpreted",
                 None,
@@ -57,16 +62,15 @@ def test_the_main_job(tmp_path):
     assert [e["value"] for e in entries] == [round(r.median_us, 3) for r in run.results if r.timed]
     assert all("(cpu, host)" in entry["name"] for entry in entries)
     assert "No GPU in use" in done.stderr
-    assert "[1/20] L1/gelu pallas: interpreted\n" in done.stderr
+    assert f"/{len(selected)}] L1/gelu pallas: interpreted\n" in done.stderr
     assert "say nothing about a GPU" in done.stdout
     assert "\x1b" not in done.stdout + done.stderr
 
 
 @needs_oldest
 def test_checking_and_timing_work_on_the_oldest_jax_with_nothing_installed(tmp_path):
-    done = cli(
-        "run", "--impls", "xla", "pallas", "--n-trials", 6, cwd=tmp_path, python=OLDEST_PYTHON
-    )
+    flags = ("--impls", "xla", "pallas", "--tasks", "L1/softmax", "L1/matmul", "--n-trials", 6)
+    done = cli("run", *flags, cwd=tmp_path, python=OLDEST_PYTHON)
     assert done.returncode == 0, done.stdout
     for result in Run.read(tmp_path / "results/run.json").results:
         assert result.timed if result.impl == "xla" else "needs jax 0.12.1" in result.reason
@@ -113,11 +117,14 @@ def gone(pid):
         return True
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize(
+    "number",
+    [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.matrix), signal.SIGKILL],
+)
 def test_a_signal_leaves_what_finished_and_no_orphan(number, tmp_path):
     notice = tmp_path / "pids"
     process = subprocess.Popen(
-        command("run", *ADD, "--candidate", f"{FAULTY}:hang"),
+        command("run", *ADD, "--impls", "pallas", "--candidate", f"{FAULTY}:hang"),
         cwd=tmp_path,
         env=checkout_environment(HANG_NOTICE=str(notice)),
         stderr=subprocess.PIPE,
@@ -133,6 +140,25 @@ def test_a_signal_leaves_what_finished_and_no_orphan(number, tmp_path):
     run = Run.read(tmp_path / "results/run.json")
     assert not run.complete
     assert [(result.impl, result.status) for result in run.results] == [("pallas", "ok")]
+
+
+@needs(packages.CUDA_PLUGIN)
+def test_ctrl_c_ends_every_worker_of_a_parallel_compile(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "import os, pathlib, time\n"
+        "def hang(*_): print('stuck'); pathlib.Path(f'{os.getpid()}.pid').touch(); time.sleep(1000)"
+    )
+    flags = "--gpu h100 --jobs 2 --tasks L1/add L1/gelu --impls xla --candidate mine.py:hang"
+    process = subprocess.Popen(
+        command("compile", *flags.split()), cwd=tmp_path, env=checkout_environment()
+    )
+    wait_for(lambda: len(list(tmp_path.glob("*.pid"))) == 2)
+    wait_for(lambda: len(results_in(tmp_path / "results")) == 2)
+    process.send_signal(signal.SIGINT)
+    assert process.wait(timeout=60) == 130
+    assert all(gone(int(path.stem)) for path in tmp_path.glob("*.pid"))
+    assert {result["status"] for result in results_in(tmp_path / "results").values()} == {"ok"}
+    assert (tmp_path / "results/workers.log").read_text().count("stuck") == 2
 
 
 def test_a_terminal_gets_a_progress_bar(tmp_path):

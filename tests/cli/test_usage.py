@@ -7,6 +7,7 @@ import pytest
 
 from pallasbench import packages
 from pallasbench.cli.main import main
+from pallasbench.measure import cuda
 
 
 @pytest.fixture(autouse=True)
@@ -26,9 +27,12 @@ def listed(capsys, arguments):
 @pytest.mark.parametrize(
     ("arguments", "expected"),
     [
-        ("--levels 3", "flash_attention:pallas flash_attention:xla flash_attention:fa4"),
-        ("--tasks L1/add L2/m* --impls xla", "add:xla matmul_gelu:xla"),
-        ("--category matmul --levels 1 --impls torch --impls triton", "matmul:triton matmul:torch"),
+        ("--levels 3 --tasks */flash_attention L1/add --impls fa4", "flash_attention:fa4"),
+        ("--tasks L1/add L2/matmul_g* --impls xla", "add:xla matmul_gelu:xla"),
+        (
+            "--category matmul --tasks L1/matmul L1/add --impls xla --impls pallas",
+            "matmul:pallas matmul:xla",
+        ),
         ("--tasks L1/add L1/add --impls xla --candidate mine.py:add", "add:xla add:add"),
     ],
 )
@@ -44,8 +48,8 @@ def test_size_takes_any_letter_case_and_defaults_to_small_with_no_gpu(capsys):
 
 def test_the_list_as_a_table(capsys):
     assert main(["list", "--size", "LARGE"]) == 0
-    line = next(line for line in capsys.readouterr().out.splitlines() if "L1/matmul" in line)
-    assert line.split()[-7:] == ["m=8192", "k=8192", "n=8192", "pallas", "xla", "triton", "torch"]
+    (line,) = (line for line in capsys.readouterr().out.splitlines() if "L1/matmul " in line)
+    assert "m=8192 k=8192 n=8192 pallas xla" in " ".join(line.split())
 
 
 def assert_refused(capsys, arguments, cause):
@@ -85,6 +89,15 @@ def assert_refused(capsys, arguments, cause):
         ("run --candidate mine.py:ad", "nearest is 'add'"),
         ("run --candidate broken.py:add", "broken.py:2 failed to import: ModuleNotFoundError"),
         ("run --candidate garbled.py:add", "SyntaxError"),
+        ("run --tuned missing.json", "no file missing.json"),
+        ("run --tuned mine.py", "mine.py is not a file of tuned configurations"),
+        ("run --tuned results", "Is a directory"),
+        ("run --tuned mine.py --no-tuned", "not allowed with"),
+        ("tune", "no NVIDIA GPU"),
+        ("tune --tasks L1/sofmax", "nearest is 'L1/softmax'"),
+        ("tune --tuned mine.py", "mine.py is not a file of tuned configurations"),
+        ("tune --budget 0", "--budget"),
+        ("compile --gpu h100 --jobs 0", "--jobs"),
         ("compile", "--gpu"),
         ("compile --gpu v100", "--gpu"),
     ],
@@ -109,3 +122,16 @@ def test_asking_for_a_missing_package(platform, package, arguments, advice, caps
     monkeypatch.setattr(packages, package, absent)
     monkeypatch.setattr(packages, "sys", type("sys", (), {"platform": platform}))
     assert_refused(capsys, arguments, advice)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("tune --impls xla", "no selected implementation has configurations"),
+        ("tune --tuned mine.py/tuned.json", "not a writable folder"),
+        ("tune --tuned results/tune.json", "would overwrite"),
+    ],
+)
+def test_bad_usage_of_tune_on_a_gpu(arguments, cause, capsys, monkeypatch):
+    monkeypatch.setattr(cuda, "gpu_present", lambda: True)
+    assert_refused(capsys, arguments, cause)

@@ -1,0 +1,72 @@
+"""Search each kernel's configurations on this GPU, and store the winners."""
+
+import argparse
+import dataclasses
+import json
+import math
+import secrets
+import time
+from pathlib import Path
+
+from pallasbench.cli import options
+from pallasbench.errors import UsageError
+from pallasbench.toolchain.gpus import Mode
+from pallasbench.tuning import store
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_selection(parser, default_size="MEDIUM")
+    parser.add_argument(
+        "--tuned",
+        type=Path,
+        default=store.DEFAULT_PATH,
+        metavar="FILE",
+        help=f"where the winners go (default: {store.DEFAULT_PATH})",
+    )
+    parser.add_argument(
+        "--retune", action="store_true", help="search even where the stored winner is up to date"
+    )
+    parser.add_argument(
+        "--budget",
+        type=options.seconds,
+        default=math.inf,
+        metavar="SECONDS",
+        help="stop after this long; the same command then resumes",
+    )
+    options.add_output_dir(parser, "progress, tune.json and the log go")
+    options.add_timeout(parser, "candidate", 120)
+    options.add_timer(parser)
+    options.add_json(parser, "every candidate's outcome")
+
+
+def main(args: argparse.Namespace) -> int:
+    deadline = time.monotonic() + args.budget
+
+    from pallasbench.cli import execution
+    from pallasbench.measure import cuda
+    from pallasbench.measure.protocol import Settings
+    from pallasbench.report.tuning import print_search
+    from pallasbench.tuning import session
+
+    sources, selected = execution.select(args, "MEDIUM")
+    store.read(args.tuned)  # A fault in it is reported now, and not after the first search.
+    cuda.require_gpu("tune times kernels on a GPU, and never in an interpreter")
+    if not (cases := session.tunable(selected)):
+        raise UsageError("no selected implementation has configurations to search")
+    execution.require_packages(cases, args.impls, Mode.GPU)
+    execution.require_timer(args.timer)
+    settings = Settings(
+        mode=Mode.GPU,
+        sources=sources,
+        seed=secrets.randbelow(options.MAX_SEED),
+        timer=args.timer,
+        timeout_s=args.timeout,
+    )
+    summary = execution.tune(cases, settings, args.tuned, args.output_dir, deadline, args.retune)
+    if args.json:
+        print(json.dumps(dataclasses.asdict(summary)))
+    else:
+        print_search(summary.notebooks, len(cases))
+        if any(found.entry for found in summary.notebooks):
+            print(f"The winners are in {args.tuned}; commit it.")
+    return int(summary.faulty or not summary.complete)

@@ -1,0 +1,92 @@
+"""Reads a JSON file into dataclasses, and names whatever does not fit them."""
+
+import contextlib
+import json
+import math
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import MISSING, fields, is_dataclass
+from enum import Enum
+from pathlib import Path
+from types import NoneType, UnionType
+from typing import Any, get_args, get_origin
+
+from pallasbench.errors import UsageError
+
+_CONFLICT_MARKER = re.compile(rb"^(<{7} |={7}\r?$|>{7} )", re.MULTILINE)
+
+
+@contextlib.contextmanager
+def reading(path: Path, kind: str, version: int, max_bytes: int) -> Iterator[dict[str, Any]]:
+    """The file's top-level object. A `ValueError` in the body is reported as a fault in it."""
+    try:
+        with path.open("rb") as file:
+            too_big = (
+                path.stat().st_size > max_bytes or len(raw := file.read(max_bytes + 1)) > max_bytes
+            )
+        if too_big:
+            raise UsageError(f"{path} is larger than the {max_bytes >> 20} MiB limit")
+        if marker := _CONFLICT_MARKER.search(raw):
+            line = raw.count(b"\n", 0, marker.start()) + 1
+            raise UsageError(f"{path} has a merge conflict at line {line}; resolve it")
+        if not raw.strip():
+            raise ValueError("it is empty")
+        data = json.loads(
+            raw, parse_float=_finite, parse_constant=_finite, object_pairs_hook=_object
+        )
+        if not isinstance(data, dict) or "format" not in data:
+            raise ValueError("it lacks 'format'")
+        if (found := parse(int, data["format"], "format")) != version:
+            advice = "; upgrade pallasbench" * (found > version)
+            raise UsageError(f"{path} has format {found}; this version reads {version}{advice}")
+        yield data
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{path} is not {kind}: {error}") from None
+
+
+def parse(annotation: Any, value: Any, name: str = "") -> Any:
+    """`value` as that type, or a `ValueError`. Keys that a dataclass lacks are passed over."""
+    if isinstance(annotation, UnionType):
+        (present,) = (option for option in get_args(annotation) if option is not NoneType)
+        return None if value is None else parse(present, value, name)
+    kind, inner = get_origin(annotation) or annotation, get_args(annotation)
+    if kind is Any:
+        return value
+    if is_dataclass(kind) and isinstance(value, dict):
+        return _record(kind, value, name)
+    if kind is list and isinstance(value, list):
+        return [parse(inner[0], item, f"{name}[{index}]") for index, item in enumerate(value)]
+    if kind is dict and isinstance(value, dict):
+        return {key: parse(inner[1], item, f"{name}.{key}") for key, item in value.items()}
+    if issubclass(kind, Enum) and value in list(kind):
+        return kind(value)
+    if type(value) is kind or (kind is float and type(value) is int):
+        return value
+    raise ValueError(f"{name} cannot be {value!r:.60}")
+
+
+def _record(record: Any, data: dict[str, Any], name: str) -> Any:
+    values = {}
+    for wanted in fields(record):
+        if wanted.name in data:
+            inner_name = f"{name}.{wanted.name}".removeprefix(".")
+            values[wanted.name] = parse(wanted.type, data[wanted.name], inner_name)
+        elif wanted.default is wanted.default_factory is MISSING:
+            raise ValueError(f"{name or 'it'} lacks {wanted.name!r}")
+    return record(**values)
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(found := dict(pairs)) < len(pairs):
+        ((key, _),) = Counter(key for key, _ in pairs).most_common(1)
+        raise ValueError(f"an object has the key {key!r} twice")
+    return found
+
+
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError(f"it holds {text:.60}")
+    return number

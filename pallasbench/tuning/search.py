@@ -1,0 +1,179 @@
+"""The search for one case's fastest configuration: build all, time in heats, confirm the best."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from pallasbench.implementation import Case
+from pallasbench.measure.protocol import Step, Variant
+from pallasbench.measure.supervisor import Supervisor, short_of_memory
+from pallasbench.results import statistics
+from pallasbench.results.record import Result, Status, Verdict
+from pallasbench.tuning import winners
+from pallasbench.tuning.notebook import Candidate, Decision, Drop, Notebook, Timing, digest
+from pallasbench.tuning.store import Entry
+
+HEAT = 5  # Rivals that are timed together. Each holds its own copy of the inputs.
+LEAST_GAIN = 1.01  # Less than this is not worth a change to a committed file.
+
+_DROPS = {
+    Status.UNSUPPORTED: Drop.DOES_NOT_FIT,
+    Status.WRONG: Drop.WRONG,
+    Status.ERROR: Drop.ERROR,
+    Status.TIMEOUT: Drop.TIMEOUT,
+}
+
+
+class Search:
+    """Each step follows from the notebook alone, so a saved notebook resumes where it stopped.
+
+    The *standard* is the first candidate that is still in the running: the heuristic's choice,
+    unless that has failed. It takes part in every heat, and the others are ranked by their
+    speed-up over it, so a clock that drifts between heats favours none.
+    """
+
+    def __init__(
+        self, case: Case, supervisor: Supervisor, notebook: Notebook, on_step: Callable[[str], None]
+    ) -> None:
+        self._case, self._supervisor, self._notebook = case, supervisor, notebook
+        self._on_step, self._heat = on_step, HEAT
+
+    def step(self, stored: Entry | None) -> None:
+        """Takes the next step. The search is over once the notebook has a decision."""
+        candidates = self._notebook.candidates
+        if not candidates:
+            return self._list()
+        if stored and stored.fingerprint and stored.candidates == self._searched():
+            index = next((i for i, c in enumerate(candidates) if c.config == stored.config), None)
+            if index is not None and not candidates[index].built:
+                return self._build(index)
+            if index is not None and candidates[index].fingerprint == stored.fingerprint:
+                return self._decide(Decision.CURRENT, entry=stored)
+        if unbuilt := [i for i, candidate in enumerate(candidates) if not candidate.built]:
+            return self._build(unbuilt[0])
+        if running := [i for i, candidate in enumerate(candidates) if not candidate.dropped]:
+            return self._race(running[0], running[1:])
+        decision = Decision.FAILED if self._notebook.faulty else Decision.UNSUPPORTED
+        return self._decide(decision, candidates[0].reason)
+
+    def _list(self) -> None:
+        self._on_step("listing candidates")
+        (outcome,) = self._supervisor.attempt([self._case], step=Step.LIST)
+        if outcome.result.status != Status.OK:
+            decision = Decision.FAILED if outcome.result.failed else Decision.UNSUPPORTED
+            self._decide(decision, outcome.result.reason)
+        self._notebook.candidates = [Candidate(config) for config in outcome.candidates]
+
+    def _build(self, index: int) -> None:
+        candidates = self._notebook.candidates
+        self._on_step(f"building {index + 1} of {len(candidates)}")
+        candidate, result = candidates[index], self._attempt([index], Step.BUILD)[index]
+        twins = [c for c in candidates if c.fingerprint == result.fingerprint and not c.dropped]
+        candidate.built, candidate.fingerprint = True, result.fingerprint
+        if result.status != Status.OK:
+            candidate.dropped, candidate.reason = _DROPS[result.status], result.reason
+        elif index == 0:
+            pass  # It is what runs if nothing beats it, so it is timed whatever its flaws.
+        elif result.spill_bytes:
+            candidate.dropped, candidate.reason = Drop.SPILLS, f"{result.spill_bytes} bytes"
+        elif result.wgmma_serialized:
+            candidate.dropped = Drop.SERIALISED
+        elif result.fingerprint and twins:
+            candidate.dropped, candidate.reason = Drop.DUPLICATE, f"of {twins[0].config}"
+
+    def _race(self, standard: int, rivals: Sequence[int]) -> None:
+        candidates = self._notebook.candidates
+        timings = {
+            i: timing
+            for i in rivals or [standard]  # Even alone, it must be checked before it is stored.
+            if (timing := candidates[i].timing) and timing.against == standard
+        }
+        if untimed := [i for i in rivals or [standard] if i not in timings]:
+            self._on_step(f"timing, {len(untimed)} to go")
+            for index, timing in self._time(standard, untimed[: self._heat]).items():
+                candidates[index].timing, candidates[index].confirmation = timing, None
+            return
+
+        best = max(timings, key=lambda index: timings[index].speedup)
+        first, second = timings[best], candidates[best].confirmation
+        if doubt := first.doubt or (second and second.doubt):
+            self._decide(Decision.CANNOT_TELL, doubt)
+        elif first.speedup < LEAST_GAIN:
+            self._store(Decision.HEURISTIC, standard, first)
+        elif second is None:
+            self._on_step("confirming")
+            self._supervisor.renew()
+            candidates[best].confirmation = self._time(standard, [best]).get(best)
+        elif second.significant and second.speedup >= LEAST_GAIN:
+            self._store(Decision.IMPROVED, best, second)
+        else:
+            self._store(Decision.UNCONFIRMED, standard, second)
+
+    def _time(self, standard: int, rivals: Sequence[int]) -> dict[int, Timing]:
+        """Checks and times them in turns, and drops those that fail. Some may be left for later."""
+        results = self._attempt([standard, *(i for i in rivals if i != standard)], Step.MEASURE)
+        for index, result in results.items():
+            candidate = self._notebook.candidates[index]
+            if short_of_memory(result) and len(rivals) > 1:
+                self._heat = 1  # The others were holding the memory.
+            elif result.status != Status.OK:
+                candidate.dropped, candidate.reason = _DROPS[result.status], result.reason
+            elif not result.timed:
+                candidate.dropped, candidate.reason = Drop.ERROR, "it was interpreted, not run"
+        timed = {index: result for index, result in results.items() if result.timed}
+        if standard not in timed:
+            return {}
+        return {i: _compare(timed[i], timed[standard], standard) for i in rivals if i in timed}
+
+    def _attempt(self, indices: Sequence[int], step: Step) -> dict[int, Result]:
+        implementation, candidates = self._case.implementation, self._notebook.candidates
+        names = {f"{implementation.name}-{index}": index for index in indices}
+        cases = [replace(self._case, implementation=replace(implementation, name=n)) for n in names]
+        variants = {n: Variant(implementation.name, candidates[i].config) for n, i in names.items()}
+        found = self._supervisor.attempt(cases, variants=variants, step=step)
+        return {names[outcome.result.impl]: outcome.result for outcome in found}
+
+    def _store(self, decision: Decision, index: int, timing: Timing) -> None:
+        problem, ready = self._case.problem, self._supervisor.ready
+        candidate, heuristic_ran = self._notebook.candidates[index], timing.against == 0
+        entry = Entry(
+            gpu=ready.target.gpu.model,
+            task=problem.task.name,
+            impl=self._case.implementation.name,
+            dtype=problem.dtype,
+            shape=problem.lengths,
+            config=candidate.config,
+            median_us=round(timing.against_us if index == timing.against else timing.median_us, 2),
+            heuristic_us=round(timing.against_us, 2) if heuristic_ran else None,
+            timer=ready.timer,
+            fingerprint=candidate.fingerprint,
+            candidates=self._searched(),
+            toolchain=winners.toolchain(self._case),
+        )
+        if heuristic_ran:
+            self._decide(decision, entry=entry)
+        else:
+            reason = f"the heuristic's choice cannot run: {self._notebook.candidates[0].reason}"
+            self._decide(Decision.IMPROVED, reason, entry)
+
+    def _decide(
+        self, decision: Decision, reason: str | None = None, entry: Entry | None = None
+    ) -> None:
+        self._notebook.decision, self._notebook.reason = decision, reason
+        self._notebook.entry = entry
+
+    def _searched(self) -> str:
+        return digest([candidate.config for candidate in self._notebook.candidates])
+
+
+def _compare(result: Result, standard: Result, against: int) -> Timing:
+    assert result.median_us and standard.median_us
+    speedup, doubt = statistics.speedup(result, standard), None
+    if speedup is None:
+        doubt = (
+            f"the host clock cannot rank times below {statistics.SHORTEST_HOST_TIMED_US} us; "
+            "install cupti-python, or tune a larger size"
+        )
+    elif speedup.verdict == Verdict.CANNOT_TELL:
+        doubt = "the GPU was throttled throughout"
+    significant = speedup is not None and speedup.verdict == Verdict.FASTER
+    return Timing(against, result.median_us, standard.median_us, significant, doubt)
