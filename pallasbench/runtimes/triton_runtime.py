@@ -1,139 +1,188 @@
-"""JAX functions that call Triton kernels through `launch`."""
+"""Functions that call Triton kernels through `triton_plan.launch`.
 
+On a GPU they go through jax-triton, unless they use TMA. jax-triton 0.3.1 takes no descriptor,
+gives a kernel no global scratch to make its own in, and does not launch the further warps of a
+warp-specialised kernel. Such plans are launched by Triton itself, on torch's tensors.
+"""
+
+import contextlib
 import functools
+import io
+import math
+import os
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
-from contextvars import ContextVar
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from pallasbench import packages
-from pallasbench.errors import Unsupported, WrongResult
+from pallasbench.errors import Unsupported
 from pallasbench.runtimes.base import Program, Specs
 from pallasbench.runtimes.jax_runtime import blocking, trace
+from pallasbench.runtimes.torch_runtime import TORCH
+from pallasbench.runtimes.triton_plan import Buffer, Launch, Plan, record
+from pallasbench.toolchain import ptx
 from pallasbench.toolchain.gpus import Gpu, Mode, Target
 from pallasbench.toolchain.ptx import Build, Kernel
 from pallasbench.toolchain.ptxas import assemble
 
-_POINTER_TYPES = {"bfloat16": "*bf16", "float16": "*fp16", "float32": "*fp32", "int32": "*i32"}
-
-
-@dataclass(frozen=True)
-class _Launch:
-    kernel: Any
-    out: jax.ShapeDtypeStruct
-    grid: tuple[int, ...]
-    options: Mapping[str, int]
-    constants: Mapping[str, Any]
-
-
-_launcher: ContextVar[Callable[..., jax.Array]] = ContextVar("launcher")
-
-
-def launch(
-    kernel: Any,
-    *arrays: jax.Array,
-    out: jax.ShapeDtypeStruct,
-    grid: tuple[int, ...],
-    num_warps: int,
-    num_stages: int,
-    **constants: Any,
-) -> jax.Array:
-    """Runs a kernel whose parameters are the arrays, the output, and then `tl.constexpr` values."""
-    options = {"num_warps": num_warps, "num_stages": num_stages}
-    return _launcher.get()(_Launch(kernel, out, grid, options, constants), *arrays)
+_TYPES = {
+    "bfloat16": "bf16",
+    "float16": "fp16",
+    "float32": "fp32",
+    "float8_e4m3fn": "fp8e4nv",
+    "int32": "i32",
+}
+_TENSOR_MEMORY_COLUMNS = 512
 
 
 class TritonRuntime:
     def packages(self, mode: Mode) -> Sequence[packages.Package]:
-        return (packages.TRITON, packages.JAX_TRITON) if mode == Mode.GPU else (packages.TRITON,)
+        return (packages.TRITON,)  # What launches a plan depends on the plan.
 
     def prepare(self, function: Callable[..., Any], inputs: Specs, target: Target) -> Program:
+        plan = record(function, inputs)
         if target.mode == Mode.CPU:
-            return Program(blocking(_using(_interpret, function)), interpreted=True)
-        build = self.compile(function, inputs, target.gpu)
-        executable = self.trace(function, inputs, target.gpu).lower().compile()
+            return Program(functools.partial(plan.run, _interpret), interpreted=True)
+        launcher = packages.TORCH if plan.uses_tma else packages.JAX_TRITON
+        if not launcher.installed:
+            raise Unsupported(launcher.advice)
+        build = _build(plan, target.gpu)
+        if plan.uses_tma:
+            return replace(TORCH.prepare(on_torch(plan, target.gpu), inputs, target), build=build)
+        executable = trace(on_jax(plan, target.gpu), inputs).lower().compile()
         return Program(blocking(executable), build=build)
 
-    def trace(self, function: Callable[..., Any], inputs: Specs, gpu: Gpu) -> Any:
-        """The JAX program that a GPU runs."""
-        return trace(_using(functools.partial(_call, gpu), function), inputs)
-
     def compile(self, function: Callable[..., Any], inputs: Specs, gpu: Gpu) -> Build:
-        kernels, launches = [], []
-
-        def build(call: _Launch, *arrays: jax.Array) -> jax.Array:
-            kernels.append(_compile(gpu, call, *arrays))
-            launches.append(f"{call.grid} {call.options}")
-            return jnp.zeros_like(call.out)
-
-        around = trace(_using(build, function), inputs).jaxpr
-        return Build(kernels, "\n".join([*launches, str(around)]))
+        return _build(record(function, inputs), gpu)
 
 
-def _using(launcher: Callable[..., jax.Array], function: Callable[..., Any]) -> Callable[..., Any]:
-    def wrapped(*args: jax.Array) -> Any:
-        token = _launcher.set(launcher)
-        try:
-            return function(*args)
-        finally:
-            _launcher.reset(token)
+def on_jax(plan: Plan, gpu: Gpu) -> Callable[..., Any]:
+    # The import blanks TRITON_CACHE_DIR, which then fails every other user of Triton's cache.
+    with mock.patch.dict(os.environ):
+        import jax_triton
 
-    return wrapped
+    def step(call: Launch, *arrays: jax.Array) -> Sequence[jax.Array]:
+        return jax_triton.triton_call(
+            *arrays,
+            kernel=call.kernel,
+            out_shape=[jax.ShapeDtypeStruct(x.shape, x.dtype) for x in call.outputs],
+            grid=call.grid,
+            compute_capability=gpu.capability,
+            **call.options,
+            **call.constants,
+        )
 
-
-def _call(gpu: Gpu, call: _Launch, *arrays: jax.Array) -> jax.Array:
-    import jax_triton
-
-    return jax_triton.triton_call(
-        *arrays,
-        kernel=call.kernel,
-        out_shape=call.out,
-        grid=call.grid,
-        compute_capability=gpu.capability,
-        **call.options,
-        **call.constants,
-    )
+    return functools.partial(plan.run, step)
 
 
-def _interpret(call: _Launch, *arrays: jax.Array) -> jax.Array:
+def on_torch(plan: Plan, gpu: Gpu) -> Callable[..., Any]:
+    import torch
+    from triton.tools.tensor_descriptor import TensorDescriptor
+
+    binaries = {id(call): _compile(call, gpu)[0] for call in plan.launches}
+
+    def argument(x: Buffer, tensor: Any) -> Any:
+        return TensorDescriptor(tensor, [*x.shape], x.strides, [*x.tile]) if x.tile else tensor
+
+    def run(*tensors: Any) -> Any:
+        pending = []
+
+        def step(call: Launch, *inputs: Any) -> Sequence[Any]:
+            outputs = [
+                inputs[0].new_empty(x.shape, dtype=getattr(torch, x.dtype.name))
+                for x in call.outputs
+            ]
+            arguments = list(map(argument, call.buffers, (*inputs, *outputs)))
+            constants = [call.constants[name] for name in call.kernel.arg_names[len(arguments) :]]
+            pending.append((binaries[id(call)][(*call.grid, 1, 1)[:3]], arguments + constants))
+            return outputs
+
+        results = plan.run(step, *tensors)
+        # Only now, so that the GPU does not wait for the host between one kernel and the next.
+        for start, arguments in pending:
+            start(*arguments)
+        return results
+
+    return run
+
+
+def _interpret(call: Launch, *arrays: jax.Array) -> Sequence[jax.Array]:
     from pallasbench.toolchain import triton_interpreter
 
-    inputs = [np.array(array) for array in arrays]
+    inputs = [np.array(a).reshape(x.shape) for x, a in zip(call.inputs, arrays, strict=True)]
     # Whatever the kernel leaves unwritten then fails the check.
-    unwritten = np.nan if jnp.issubdtype(call.out.dtype, jnp.floating) else -1
-    out = np.full(call.out.shape, unwritten, call.out.dtype)
-    triton_interpreter.run(call.kernel, call.grid, [*inputs, out], **call.constants)
-    if any(a.tobytes() != b.tobytes() for a, b in zip(inputs, arrays, strict=True)):
-        raise WrongResult("it overwrote an input")
-    return jnp.asarray(out)
+    outputs = [
+        np.full(x.shape, np.nan if jnp.issubdtype(x.dtype, jnp.floating) else -1, x.dtype)
+        for x in call.outputs
+    ]
+    tiles = [x.tile for x in call.buffers]
+    triton_interpreter.run(call.kernel, call.grid, inputs, outputs, tiles, call.constants)
+    return [jnp.asarray(out) for out in outputs]
 
 
-def _compile(gpu: Gpu, call: _Launch, *arrays: jax.Array) -> Kernel:
+def _build(plan: Plan, gpu: Gpu) -> Build:
+    kernels, launches = [], []
+    for call in plan.launches:
+        binary, kernel = _compile(call, gpu)
+        threads, smem_bytes = 32 * binary.metadata.num_warps, binary.metadata.shared
+        launches.append(ptx.Launch(math.prod(call.grid), threads, smem_bytes))
+        # jax-triton hands the PTX to JAX's assembler; Triton runs what its own has built.
+        kernels.append(kernel if plan.uses_tma else assemble(kernel.ptx, smem_bytes))
+    return Build(kernels, plan.describe(), launches)
+
+
+def _compile(call: Launch, gpu: Gpu) -> tuple[Any, Kernel]:
+    types = tuple(
+        f"tensordesc<{_TYPES[x.dtype.name]}{[*x.tile]}>" if x.tile else f"*{_TYPES[x.dtype.name]}"
+        for x in call.buffers
+    )
+    constants, options = tuple(call.constants.items()), tuple(call.options.items())
+    binary, log = _compile_once(call.kernel, types, constants, options, gpu.capability)
+    needed = binary.metadata
+    if needed.shared > gpu.smem_bytes:
+        raise Unsupported(
+            f"needs {needed.shared} bytes of shared memory; the GPU has {gpu.smem_bytes}"
+        )
+    if (needed.tmem_size or 0) > _TENSOR_MEMORY_COLUMNS:
+        raise Unsupported(
+            f"needs {needed.tmem_size} columns of tensor memory; "
+            f"the GPU has {_TENSOR_MEMORY_COLUMNS}"
+        )
+    return binary, Kernel(binary.asm["ptx"], log, needed.shared)
+
+
+@functools.lru_cache(maxsize=32)
+def _compile_once(
+    kernel: Any, types: tuple[str, ...], constants: Any, options: Any, capability: int
+) -> tuple[Any, str]:
+    """The compiled kernel, and its assembler's log."""
     import triton
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
 
-    pointers = [_POINTER_TYPES[x.dtype.name] for x in (*arrays, call.out)]
-    types = [*pointers, *["constexpr"] * len(call.constants)]
-    signature = dict(zip(call.kernel.arg_names, types, strict=True))
-    # jax-triton promises the same alignment; without it, loads are neither wide nor pipelined.
-    aligned = {(index,): [["tt.divisibility", 16]] for index in range(len(pointers))}
-    # Importing jax-triton 0.3.1 blanks TRITON_CACHE_DIR, and `compile` cannot do without a cache.
-    with tempfile.TemporaryDirectory() as folder, triton.knobs.cache.scope():
-        triton.knobs.cache.dir = folder
-        compiled = triton.compile(
-            ASTSource(call.kernel, signature, dict(call.constants), aligned),
-            target=GPUTarget("cuda", gpu.capability, 32),
-            options=dict(call.options),
+    signature = dict(zip(kernel.arg_names, types + ("constexpr",) * len(constants), strict=True))
+    # Both launchers promise this alignment; without it, loads are neither wide nor pipelined.
+    aligned = {(i,): [["tt.divisibility", 16]] for i, name in enumerate(types) if name[0] == "*"}
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        triton.knobs.cache.scope(),
+        triton.knobs.nvidia.scope(),
+        contextlib.redirect_stdout(io.StringIO()) as log,
+    ):
+        triton.knobs.cache.dir = folder  # A hit in the usual cache would give no log.
+        triton.knobs.nvidia.dump_ptxas_log = True
+        binary = triton.compile(
+            ASTSource(kernel, signature, dict(constants), aligned),
+            target=GPUTarget("cuda", capability, 32),
+            options=dict(options),
         )
-    if (needed := compiled.metadata.shared) > gpu.smem_bytes:
-        raise Unsupported(f"needs {needed} bytes of shared memory; the GPU has {gpu.smem_bytes}")
-    return assemble(compiled.asm["ptx"], needed)
+    return binary, log.getvalue()
 
 
 TRITON = TritonRuntime()

@@ -1,14 +1,25 @@
 """Runs Triton kernels on the CPU, on NumPy arrays. TRITON_INTERPRET=1 must precede the import."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import triton.language as tl
-from ml_dtypes import bfloat16
+from ml_dtypes import bfloat16, float8_e4m3fn
 from triton.runtime import interpreter
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from pallasbench.errors import WrongResult
+
+# The instructions that a kernel may write as inline PTX. They are computed exactly.
+_INSTRUCTIONS = {
+    "lg2.approx.ftz.f32": np.log2,
+    "rcp.approx.ftz.f32": np.reciprocal,
+}
 
 
 @dataclass(frozen=True)
@@ -25,12 +36,70 @@ class _Pointer:
         return int(self.array.ctypes.data)
 
 
-def run(kernel: Any, grid: tuple[int, ...], arrays: Sequence[np.ndarray], **constants: Any) -> None:
+def run(
+    kernel: Any,
+    grid: tuple[int, ...],
+    inputs: Sequence[np.ndarray],
+    outputs: Sequence[np.ndarray],
+    tiles: Sequence[tuple[int, ...] | None],
+    constants: Mapping[str, Any],
+) -> None:
+    """An array that has a tile is passed as a descriptor. A stray access raises `WrongResult`."""
     if not isinstance(kernel, interpreter.InterpretedFunction):
         raise RuntimeError("Triton was imported before TRITON_INTERPRET=1 was set")
     _mend_interpreter()
-    with np.errstate(all="ignore"):  # A GPU computes on masked-off lanes without complaint.
-        kernel[grid](*map(_Pointer, arrays), **constants)
+    builder = interpreter.interpreter_builder
+    load, store = builder.create_masked_load, builder.create_masked_store
+
+    def checked_load(pointers: Any, mask: Any, *rest: Any, **keywords: Any) -> Any:
+        _require_within(inputs, pointers, mask, "read outside its inputs")
+        return load(pointers, mask, *rest, **keywords)
+
+    def checked_store(pointers: Any, values: Any, mask: Any, *rest: Any) -> Any:
+        _require_within(outputs, pointers, mask, "wrote outside its outputs")
+        return store(pointers, values, mask, *rest)
+
+    try:
+        with (
+            mock.patch.multiple(
+                builder, create_masked_load=checked_load, create_masked_store=checked_store
+            ),
+            mock.patch.object(interpreter, "_patch_lang", _once_a_module(interpreter._patch_lang)),
+            np.errstate(all="ignore"),  # A GPU computes on masked-off lanes without complaint.
+        ):
+            kernel[grid](*map(_argument, (*inputs, *outputs), tiles), **constants)
+    except interpreter.InterpreterError as error:
+        cause: BaseException = error
+        while cause.__cause__:  # Each call of a jit function wraps it once more.
+            cause = cause.__cause__
+        raise cause from None
+
+
+def _argument(array: np.ndarray, tile: tuple[int, ...] | None) -> Any:
+    if tile is None:
+        return _Pointer(array)
+    strides = [int(np.prod(array.shape[axis + 1 :])) for axis in range(array.ndim)]
+    return TensorDescriptor(_Pointer(array), list(array.shape), strides, list(tile))
+
+
+def _require_within(arrays: Sequence[np.ndarray], pointers: Any, mask: Any, fault: str) -> None:
+    stray = np.broadcast_to(mask.data, pointers.data.shape).astype(bool)
+    for x in arrays:
+        stray &= pointers.data - np.uint64(x.ctypes.data) >= x.nbytes  # Lower addresses wrap round.
+    if stray.any():
+        raise WrongResult(f"it {fault}")
+
+
+def _once_a_module(patch: Any) -> Any:
+    """Triton patches the whole language again at every call of a jit function, which is slow."""
+    scopes: dict[str, Any] = {}
+
+    def patch_once(function: Any) -> Any:
+        if function.__module__ not in scopes:
+            scopes[function.__module__] = patch(function)
+        return scopes[function.__module__]
+
+    return patch_once
 
 
 @functools.cache
@@ -41,9 +110,10 @@ def _mend_interpreter() -> None:
     patch_tensor = interpreter._patch_lang_tensor
 
     def widen(value: Any) -> Any:
-        if not value.dtype.is_bf16():
+        if not (value.dtype.is_bf16() or value.dtype.is_fp8e4nv()):
             return value
-        return interpreter.TensorHandle(value.data.view(bfloat16).astype(np.float32), tl.float32)
+        values = value.data.view(bfloat16 if value.dtype.is_bf16() else float8_e4m3fn)
+        return interpreter.TensorHandle(values.astype(np.float32), tl.float32)
 
     def narrow(value: Any) -> Any:
         return interpreter.TensorHandle(value.data.astype(bfloat16).view(np.uint16), tl.bfloat16)
@@ -55,6 +125,10 @@ def _mend_interpreter() -> None:
     def mended_cast(self: Any, value: Any, to: Any) -> Any:
         return narrow(value) if to.scalar.is_bf16() else cast(self, widen(value), to)
 
+    def inline_asm(self: Any, text: str, constraints: str, values: Any, *_: Any) -> Any:
+        result = self.unary_op(*values, _INSTRUCTIONS[text.split()[0]])
+        return SimpleNamespace(get_result=lambda index: result)
+
     def mended_patch_tensor(tensor: Any, scope: Any) -> None:
         patch_tensor(tensor, scope)
         # Triton 3.6 takes int() of a one-element array, which NumPy 2.5 refuses.
@@ -63,7 +137,10 @@ def _mend_interpreter() -> None:
     builder.binary_op = mended_binary_op
     builder.cast_impl = mended_cast
     builder.create_dot = lambda self, a, b, *rest: create_dot(self, widen(a), widen(b), *rest)
+    builder.create_inline_asm = inline_asm
     interpreter._patch_lang_tensor = mended_patch_tensor
+    # Constants stay plain integers here, and a shape's lengths do not.
+    tl.constexpr.__rmod__ = lambda self, other: tl.constexpr(other % self.value)
     # The arrays are on the host already, and these two steps would need torch.
     interpreter.GridExecutor._init_args_hst = lambda self, args, kwargs: (list(args), kwargs)
     interpreter.GridExecutor._restore_args_dev = lambda *_: None

@@ -1,0 +1,86 @@
+"""Functions of one or two f32 values, for the elementwise kernel and for matmul's epilogue."""
+
+import math
+
+import triton
+import triton.language as tl
+
+LOG2_E = tl.constexpr(math.log2(math.e))
+_LN_2 = tl.constexpr(math.log(2))
+_TWICE_GELU_SLOPE = tl.constexpr(2 * math.sqrt(2 / math.pi))
+
+
+# tl.log is libdevice's, and `/` and tl.exp rescale subnormals. At a B200's bandwidth an element has
+# time for under twenty instructions, so these take the hardware's own, which err by about 2^-22.
+@triton.jit
+def exp(x):
+    return tl.exp2(x * LOG2_E)
+
+
+@triton.jit
+def log(x):
+    code: tl.constexpr = "lg2.approx.ftz.f32 $0, $1;"
+    return _LN_2 * tl.inline_asm_elementwise(code, "=f,f", [x], tl.float32, is_pure=True, pack=1)
+
+
+@triton.jit
+def reciprocal(x):
+    code: tl.constexpr = "rcp.approx.ftz.f32 $0, $1;"
+    return tl.inline_asm_elementwise(code, "=f,f", [x], tl.float32, is_pure=True, pack=1)
+
+
+@triton.jit
+def rsqrt(x):
+    return tl.rsqrt(x)
+
+
+@triton.jit
+def identity(x):
+    return x
+
+
+@triton.jit
+def relu(x):
+    return tl.maximum(x, 0.0, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def clamp(x):
+    return tl.clamp(x, -1.0, 1.0, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def sigmoid(x):
+    return reciprocal(1.0 + tl.exp2(x * -LOG2_E))
+
+
+@triton.jit
+def silu(x):
+    return x * sigmoid(x)
+
+
+@triton.jit
+def gelu(x):
+    return x * sigmoid(x * (_TWICE_GELU_SLOPE + _TWICE_GELU_SLOPE * 0.044715 * x * x))
+
+
+@triton.jit
+def tanh(x):
+    # Near 0 the difference cancels, and the series takes over.
+    near = x - x * x * x * (1 / 3)
+    return tl.where(tl.abs(x) < 0.04, near, 1.0 - 2.0 * reciprocal(1.0 + tl.exp2(2 * LOG2_E * x)))
+
+
+@triton.jit
+def add(x, y):
+    return x + y
+
+
+@triton.jit
+def multiply(x, y):
+    return x * y
+
+
+@triton.jit
+def sigmoid_bce(x, targets):
+    return tl.maximum(x, 0.0) - targets * x + log(1.0 + exp(-tl.abs(x)))
