@@ -1,34 +1,51 @@
-"""Softmax and RMS normalisation, as members of the row family."""
+"""Softmax and the normalisations, as members of the row family. All act on the last axis."""
+
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallasbench.kernels.rowwise import RowConfig, RowOp, Statistics, Stretch, rowwise
+from pallasbench.kernels._folds import EXPONENTIALS, MOMENTS, Statistics, sums
+from pallasbench.kernels.rowwise import RowConfig, RowOp, rowwise
 
 
 def softmax(x: jax.Array, *, config: RowConfig | None = None) -> jax.Array:
-    """Softmax along the last axis. Entries of -inf give 0."""
+    """exp(x) / sum(exp(x)). Entries of -inf give 0."""
+    op = RowOp(
+        EXPONENTIALS,
+        settle=lambda peak, total: (peak, 1 / total),
+        finish=lambda peak, inverse, x: (jnp.exp(x - peak) * inverse,),
+    )
+    return rowwise(op, x, config=config)[0]
 
-    def accumulate(statistics: Statistics, stretch: Stretch) -> Statistics:
-        old_peak, total = statistics
-        peak = jnp.maximum(old_peak, stretch.max())
-        return peak, total * jnp.exp(old_peak - peak) + stretch.sum(lambda x: jnp.exp(x - peak))
 
-    def finish(statistics: Statistics, x: jax.Array) -> jax.Array:
-        peak, total = statistics
-        return jnp.exp(x - peak) * (1 / total)
+def log_softmax(x: jax.Array, *, config: RowConfig | None = None) -> jax.Array:
+    """x - log(sum(exp(x))). Entries of -inf stay so."""
+    op = RowOp(
+        EXPONENTIALS,
+        settle=lambda peak, total: (peak, jnp.log(total)),
+        finish=lambda peak, log_total, x: (x - peak - log_total,),
+    )
+    return rowwise(op, x, config=config)[0]
 
-    # A finite first peak keeps a stretch that is all -inf from computing inf - inf.
-    initial = (float(jnp.finfo(jnp.float32).min), 0.0)
-    return rowwise(RowOp(initial, -jnp.inf, accumulate, finish), x, config=config)
+
+def softmax_backward(dy: jax.Array, y: jax.Array, *, config: RowConfig | None = None) -> jax.Array:
+    """The gradient of softmax's input, from its output `y` and the gradient `dy` of that."""
+    op = RowOp(
+        sums(lambda dy, y: (dy * y,)),
+        settle=lambda dot: (dot,),
+        finish=lambda dot, dy, y: (y * (dy - dot),),
+        folded=2,
+    )
+    return rowwise(op, dy, y, config=config)[0]
 
 
 def rmsnorm(
     x: jax.Array, scale: jax.Array, *, eps: float = 1e-5, config: RowConfig | None = None
 ) -> jax.Array:
-    """x / sqrt(mean(x^2) + eps) * scale, along the last axis."""
-    return rowwise(_rmsnorm(x, eps), x, scale, config=config)
+    """x / sqrt(mean(x^2) + eps) * scale."""
+    return rowwise(_rmsnorm(x, eps), x, scale, config=config)[0]
 
 
 def rmsnorm_residual(
@@ -40,17 +57,67 @@ def rmsnorm_residual(
     config: RowConfig | None = None,
 ) -> jax.Array:
     """rmsnorm(x, scale) + residual, rounded once."""
-    return rowwise(_rmsnorm(x, eps), x, scale, residual, config=config)
+    return rowwise(_rmsnorm(x, eps), x, scale, residual, config=config)[0]
+
+
+def add_rmsnorm(
+    x: jax.Array,
+    residual: jax.Array,
+    scale: jax.Array,
+    *,
+    eps: float = 1e-5,
+    config: RowConfig | None = None,
+) -> tuple[jax.Array, jax.Array]:
+    """rmsnorm(x + residual, scale), and x + residual. The sum is normalised before rounding."""
+    op = RowOp(
+        sums(lambda x, residual: (jnp.square(x + residual),)),
+        settle=lambda squares: _rstd(squares, x, eps),
+        finish=lambda rstd, x, residual, scale: ((x + residual) * rstd * scale, x + residual),
+        folded=2,
+        outputs=2,
+    )
+    normed, total = rowwise(op, x, residual, scale, config=config)
+    return normed, total
+
+
+def layernorm(
+    x: jax.Array,
+    scale: jax.Array,
+    bias: jax.Array,
+    *,
+    eps: float = 1e-5,
+    config: RowConfig | None = None,
+) -> jax.Array:
+    """(x - mean(x)) / sqrt(var(x) + eps) * scale + bias."""
+    return rowwise(_layernorm(eps), x, scale, bias, config=config)[0]
+
+
+def layernorm_residual(
+    x: jax.Array,
+    scale: jax.Array,
+    bias: jax.Array,
+    residual: jax.Array,
+    *,
+    eps: float = 1e-5,
+    config: RowConfig | None = None,
+) -> jax.Array:
+    """layernorm(x, scale, bias) + residual, rounded once."""
+    return rowwise(_layernorm(eps), x, scale, bias, residual, config=config)[0]
+
+
+def _rstd(squares: jax.Array, matrix: jax.Array, eps: float) -> Statistics:
+    return (lax.rsqrt(squares * (1 / matrix.shape[-1]) + eps),)
 
 
 def _rmsnorm(matrix: jax.Array, eps: float) -> RowOp:
-    def accumulate(statistics: Statistics, stretch: Stretch) -> Statistics:
-        return (statistics[0] + stretch.sum(lambda x: x * x),)
+    def finish(rstd: Any, x: Any, scale: Any, *addends: Any) -> tuple[jax.Array]:
+        return (sum(addends, x * rstd * scale),)
 
-    def finish(
-        statistics: Statistics, x: jax.Array, scale: jax.Array, residual: jax.Array | None = None
-    ) -> jax.Array:
-        y = x * lax.rsqrt(statistics[0] * (1 / matrix.shape[-1]) + eps) * scale
-        return y if residual is None else y + residual
+    return RowOp(sums(lambda x: (x * x,)), lambda squares: _rstd(squares, matrix, eps), finish)
 
-    return RowOp((0.0,), 0.0, accumulate, finish)
+
+def _layernorm(eps: float) -> RowOp:
+    def finish(mean: Any, rstd: Any, x: Any, scale: Any, *addends: Any) -> tuple[jax.Array]:
+        return (sum(addends, (x - mean) * rstd * scale),)
+
+    return RowOp(MOMENTS, lambda mean, variance: (mean, lax.rsqrt(variance + eps)), finish)

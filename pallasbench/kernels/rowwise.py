@@ -1,193 +1,210 @@
 """The row family: gather statistics along a row, then rewrite the row with them.
 
-A block is one warpgroup and owns one row. The end of the row stays in registers. What comes before
-it is read in chunks, which wait in shared memory where they fit and are read again where they do
-not.
+A block is one warpgroup and owns one row, or several narrow ones. The end of the row stays in
+registers. What comes before it is read in chunks, which wait in shared memory where they fit and
+are read again where they do not.
 
 Do not give a block more warpgroups: Mosaic GPU (0.11.2, 0.12.1) hands all of them the same scratch
 for cross-warp reductions, a race that its interpreter cannot see.
 """
 
-import itertools
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallasbench.errors import Unsupported
-from pallasbench.kernels._vectors import Span, aligned_vector, cover
-from pallasbench.kernels.device import (
-    FLOAT_DTYPES,
-    WARPGROUP_THREADS,
-    current_device,
-    require_dtype,
+from pallasbench.kernels._folds import Fold, Statistics
+from pallasbench.kernels._row_tiles import (
+    PIECE_ELEMENTS,
+    Tile,
+    as_matrices,
+    compiler_params,
+    for_own_tiles,
+    matrix_shape,
+    thread_choices,
+    threads_per_row,
+    widen,
 )
+from pallasbench.kernels._vectors import aligned_vector
+from pallasbench.kernels.device import WARPGROUP_THREADS, current_device
 
-type Statistics = tuple[jax.Array, ...]
-
-PIECE_ELEMENTS = 16  # A thread's share of one piece.
-REDUCTION_SCRATCH_BYTES = 128
 SMEM_RESERVED_BYTES = 2048  # The reduction scratch, and Mosaic's 1 KiB alignment.
-
-
-@dataclass(frozen=True)
-class Stretch:
-    """Part of a row, in registers. Its reductions give scalars."""
-
-    pieces: list[jax.Array]
-
-    def max(self) -> jax.Array:
-        return self._reduce(jnp.maximum, jnp.max, self.pieces)
-
-    def sum(self, term: Callable[[jax.Array], jax.Array]) -> jax.Array:
-        return self._reduce(jnp.add, jnp.sum, [term(piece) for piece in self.pieces])
-
-    @staticmethod
-    def _reduce(combine: Any, collapse: Any, terms: list[jax.Array]) -> jax.Array:
-        # Collapsing costs two barriers, so pieces of one size are first combined thread by thread.
-        groups = (list(group) for _, group in itertools.groupby(terms, key=len))
-        return reduce(combine, (collapse(reduce(combine, group)) for group in groups))
 
 
 @dataclass(frozen=True)
 class RowOp:
     """A row operation, on f32 values.
 
-    `accumulate(statistics, stretch)` folds part of the row into scalars that start at `initial`,
-    and must ignore elements equal to `padding`. `finish(statistics, x, *others)` gives the output
-    for a stretch, from the same stretch of every operand.
+    `fold` reads the first `folded` operands. `settle(*statistics)` turns its results into factors,
+    once a row. `finish(*factors, *operands)` then gives a piece of each of the `outputs`.
     """
 
-    initial: tuple[float, ...]
-    padding: float
-    accumulate: Callable[[Statistics, Stretch], Statistics]
-    finish: Callable[..., jax.Array]
+    fold: Fold
+    settle: Callable[..., Statistics]
+    finish: Callable[..., tuple[jax.Array, ...]]
+    folded: int = 1
+    outputs: int = 1
 
 
 @dataclass(frozen=True)
 class RowConfig:
-    """The row's last `resident` elements, at most, stay in registers; the rest go by `chunk`."""
+    """The row's last `resident` elements, at most, stay in registers; the rest go by `chunk`.
+
+    `threads` share a row: 128, or a power of 2 up to 32, which gives a block several rows.
+    """
 
     resident: int
     chunk: int
     park_in_smem: bool
+    threads: int = WARPGROUP_THREADS
 
     @classmethod
     def choose(cls, x: Any, *others: Any) -> "RowConfig":
-        columns = x.shape[-1]
+        _, columns = matrix_shape(x)
+        matrices = [x, *(other for other in others if other.shape == x.shape)]
         # A thread can hold 128 f32 values. Other operands and narrow accesses take registers too.
         packed = aligned_vector(x.dtype, columns) * x.dtype.itemsize >= 4
-        lean = x.dtype.itemsize == 2 and packed
-        resident = (16384 if lean else 8192) // (2 if len(others) > 1 else 1)
-        config = cls(resident, chunk=resident // 2, park_in_smem=True)
-        return replace(config, park_in_smem=config.can_park(x))
+        lean = x.dtype.itemsize == 2 and packed and len(matrices) == 1
+        resident = 16384 if lean else 8192
+        config = cls(resident, resident // 2, True, threads_per_row(columns))
+        return replace(config, park_in_smem=config.can_park(*matrices))
 
-    def can_park(self, x: Any) -> bool:
-        parked_bytes = self.chunks(x.shape[-1]) * self.chunk * x.dtype.itemsize
-        return parked_bytes <= current_device().smem_bytes - SMEM_RESERVED_BYTES
+    @classmethod
+    def candidates(cls, x: Any, *others: Any) -> Iterator["RowConfig"]:
+        chosen, columns = cls.choose(x, *others), x.shape[-1]
+        matrices = [x, *(other for other in others if other.shape == x.shape)]
+        if not chosen.chunks(columns):
+            yield from (replace(chosen, threads=t) for t in thread_choices(columns, 128))
+        for resident in (2048, 4096, 8192, 16384):
+            if resident < columns and resident <= chosen.resident:
+                for chunk in (resident // 2, resident):
+                    config = cls(resident, chunk, park_in_smem=False)
+                    yield config
+                    if config.can_park(*matrices):
+                        yield replace(config, park_in_smem=True)
+
+    def can_park(self, x: Any, *others: Any) -> bool:
+        parked_bytes = self.chunks(x.shape[-1]) * self.chunk * x.dtype.itemsize * (1 + len(others))
+        return bool(parked_bytes <= current_device().smem_bytes - SMEM_RESERVED_BYTES)
 
     def chunks(self, columns: int) -> int:
         return pl.cdiv(max(0, columns - self.resident), self.chunk)
 
 
 def rowwise(
-    op: RowOp, x: jax.Array, *others: jax.Array, config: RowConfig | None = None
-) -> jax.Array:
-    """Applies `op` along the last axis. Each of `others` has the shape of `x`, or of one row."""
-    _validate(x, others)
+    op: RowOp,
+    x: jax.Array,
+    *others: jax.Array,
+    per_row: Sequence[jax.Array] = (),
+    config: RowConfig | None = None,
+) -> list[jax.Array]:
+    """Applies `op` along the last axis. Each of `others` has the shape of `x`, or of one row.
+
+    `per_row` are vectors with a value for each row. `op` gets them after its other operands.
+    """
+    operands = as_matrices(x, *others)
+    rows, columns = operands[0].shape
     config = config or RowConfig.choose(x, *others)
     if config.chunk < 1024 or config.chunk % 1024 or config.resident < config.chunk:
         raise Unsupported(f"chunk must be a multiple of 1024, and at most resident; got {config}")
-    if config.park_in_smem and not config.can_park(x):
-        raise Unsupported(f"a row of {x.shape[-1]} does not fit in shared memory; got {config}")
-    columns = x.shape[-1]
-    rows = x.size // columns
-    vector = aligned_vector(x.dtype, columns)
     chunks = config.chunks(columns)
-    parks = chunks > 0 and config.park_in_smem
+    longer = columns > 8192 and config.chunk % 2048 == 0  # Fewer pieces compile sooner.
+    tile = Tile.of(x, config.threads, PIECE_ELEMENTS * (2 if longer else 1))
+    parks = chunks and config.park_in_smem
+    parked = [i for i in range(op.folded) if parks and operands[i].ndim == 2]
+    if parked and not tile.alone:
+        raise Unsupported(f"a row waits in shared memory only with 128 threads; got {config}")
+    if parked and not config.can_park(*(operands[i] for i in parked)):
+        raise Unsupported(f"a row of {columns} does not fit in shared memory; got {config}")
 
-    def pieces(*spans: Span) -> list[Span]:
-        # Whole spans would have ptxas widen every operand to f32 at once, and halve the occupancy.
-        return [piece for span in spans for piece in span.split(PIECE_ELEMENTS // span.vector)]
+    def chunk_starts(index: Any) -> list[Any]:
+        return [index * config.chunk + offset for offset in range(0, config.chunk, tile.width)]
 
-    def chunk(index: jax.Array) -> list[Span]:
-        return pieces(Span(index * config.chunk, config.chunk, vector))
+    def apply(refs: Sequence[Any], parked_smems: Sequence[Any], row: Any) -> None:
+        in_gmems, out_gmems = refs[: len(operands)], refs[-op.outputs :]
+        smems = dict(zip(parked, parked_smems, strict=True))
+        per_row_gmems = refs[len(operands) : -op.outputs]
+        saved = [tile.spread(tile.load_per_row(ref, row)) for ref in per_row_gmems]
 
-    def accumulate(statistics: Statistics, spans: list[Span], values: list[Any]) -> Statistics:
-        masked = zip(spans, values, strict=True)
-        stretch = Stretch([s.without_overlap(v.astype(jnp.float32), op.padding) for s, v in masked])
-        return op.accumulate(statistics, stretch)
+        def gather(index: jax.Array) -> list[list[jax.Array]]:
+            starts = chunk_starts(index)
+            loaded = [[tile.load(ref, row, at) for ref in in_gmems[: op.folded]] for at in starts]
+            for i, smem in smems.items():
+                for at, pieces in zip(starts, loaded, strict=True):
+                    tile.store(smem, 0, at, pieces[i])
+            return [pieces + saved for pieces in loaded]
 
-    def rowwise_body(*refs: Any, parked_smem: Any = None) -> None:
-        row = lax.axis_index("row")
-        x_gmem, *other_gmems, out_gmem = (ref.at[row] if ref.ndim == 2 else ref for ref in refs)
+        @functools.cache  # Loaded after the chunks, which need the registers, and only once.
+        def resident() -> list[Stretch]:
+            starts = tile.starts(chunks * config.chunk, columns)
+            return [Stretch.load(tile, in_gmems, row, at) for at in starts]
 
-        def gather(index: jax.Array, statistics: Statistics) -> Statistics:
-            spans = chunk(index)
-            values = [span.load(x_gmem) for span in spans]
-            if parks:
-                for span, value in zip(spans, values, strict=True):
-                    span.store(parked_smem, value)
-            return accumulate(statistics, spans, values)
+        def write(stretches: Sequence[Stretch]) -> None:
+            for stretch in stretches:
+                results = op.finish(*factors, *widen(stretch.pieces() + saved))
+                for ref, result in zip(out_gmems, results, strict=True):
+                    tile.store(ref, row, stretch.start, result)
 
-        def load(span: Span, source: Any) -> list[Any]:
-            # An operand that all rows share is in cache, so it is left until it is needed.
-            streamed = zip(other_gmems, others, strict=True)
-            return [span.load(source), *(span.load(r) if y.ndim > 1 else None for r, y in streamed)]
-
-        def write(statistics: Statistics, spans: list[Span], loaded: list[list[Any]]) -> None:
-            for span, values in zip(spans, loaded, strict=True):
-                sources = zip(values, (x_gmem, *other_gmems), strict=True)
-                operands = [span.load(ref) if v is None else v for v, ref in sources]
-                result = op.finish(statistics, *(v.astype(jnp.float32) for v in operands))
-                span.store(out_gmem, result)
-
-        statistics = tuple(jnp.float32(value) for value in op.initial)
-        if chunks:
-            statistics = lax.fori_loop(0, chunks, gather, statistics)
-        # No load moves ahead of a barrier or a store, so those from DRAM are all issued first.
-        resident = pieces(*cover(chunks * config.chunk, columns, vector))
-        loaded = [load(span, x_gmem) for span in resident]
-        statistics = accumulate(statistics, resident, [values[0] for values in loaded])
-        write(statistics, resident, loaded)
+        statistics = op.fold.over_row(
+            tile, columns, lambda: [s.pieces(op.folded) + saved for s in resident()], chunks, gather
+        )
+        factors = [tile.spread(factor) for factor in op.settle(*statistics)]
+        write(resident())
 
         if chunks:
 
             @pl.loop(0, chunks)
             def _(step: jax.Array) -> None:
-                spans = chunk(chunks - 1 - step)  # Backwards: the newest chunks are still in L2.
-                source = parked_smem if parks else x_gmem
-                write(statistics, spans, [load(span, source) for span in spans])
+                starts = chunk_starts(chunks - 1 - step)  # Backwards: the newest are still in L2.
+                write([Stretch.load(tile, in_gmems, row, at, smems) for at in starts])
 
-    parked = plgpu.SMEM((chunks * config.chunk,), x.dtype)
-    out = plgpu.kernel(
+    def rowwise_body(*refs: Any, parked_smems: Sequence[Any]) -> None:
+        body = functools.partial(apply, refs, parked_smems)
+        for_own_tiles(lax.axis_index("block"), rows, tile.rows, body)
+
+    outs = plgpu.kernel(
         rowwise_body,
-        out_type=jax.ShapeDtypeStruct((rows, columns), x.dtype),
-        scratch_types={"parked_smem": parked} if parks else {},
-        grid=(rows,),
-        grid_names=("row",),
-        compiler_params=plgpu.CompilerParams(
-            approx_math=True,
-            reduction_scratch_bytes=REDUCTION_SCRATCH_BYTES,
-            # Each thread reads back only what it parked itself, so stores need no barriers.
-            unsafe_no_auto_barriers=True,
-        ),
-    )(x.reshape(rows, columns), *(y if y.ndim == 1 else y.reshape(rows, columns) for y in others))
-    return out.reshape(x.shape)
+        out_type=[jax.ShapeDtypeStruct((rows, columns), x.dtype)] * op.outputs,
+        scratch_types={
+            "parked_smems": [plgpu.SMEM((tile.rows, chunks * config.chunk), x.dtype)] * len(parked)
+        },
+        grid=(rows // tile.rows,),
+        grid_names=("block",),
+        compiler_params=compiler_params(),
+    )(*operands, *per_row)
+    return [out.reshape(x.shape) for out in outs]
 
 
-def _validate(x: jax.Array, others: Sequence[jax.Array]) -> None:
-    require_dtype("a row kernel", FLOAT_DTYPES, x, *others)
-    if x.ndim == 0 or x.size == 0 or x.shape[-1] < WARPGROUP_THREADS:
-        raise Unsupported(f"a row kernel needs rows of 128 elements or more; got shape {x.shape}")
-    for other in others:
-        if other.shape not in (x.shape, x.shape[-1:]):
-            raise Unsupported(
-                f"a row kernel's operands need shape {x.shape} or {x.shape[-1:]}; got {other.shape}"
-            )
+@dataclass(frozen=True)
+class Stretch:
+    """The same piece of every operand.
+
+    No load moves ahead of a barrier or a store, so those of matrices are all issued at once. A
+    vector that all rows share is in cache, and is left until it is needed.
+    """
+
+    tile: Tile
+    start: Any
+    refs: Sequence[Any]
+    loaded: Sequence[jax.Array | None]
+
+    @classmethod
+    def load(
+        cls, tile: Tile, refs: Sequence[Any], row: Any, start: Any, parked: Any = ()
+    ) -> "Stretch":
+        """`parked` has the shared-memory copies of some operands, by their place in `refs`."""
+        sources = [(parked[i], 0) if i in parked else (ref, row) for i, ref in enumerate(refs)]
+        loaded = [tile.load(ref, top, start) if ref.ndim == 2 else None for ref, top in sources]
+        return cls(tile, start, refs, loaded)
+
+    def pieces(self, first: int | None = None) -> list[jax.Array]:
+        return [
+            self.tile.load(ref, 0, self.start) if piece is None else piece
+            for ref, piece in zip(self.refs[:first], self.loaded, strict=False)
+        ]

@@ -1,0 +1,136 @@
+"""Statistics of a row, defined so that any parts of it can be merged.
+
+One definition serves twice. While a long row streams by, each thread merges what it loads into
+statistics of its own, with no barrier. At the end those are merged across the threads, once.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from pallasbench.kernels._row_tiles import Tile, widen
+
+type Statistics = tuple[Any, ...]
+type Term = Callable[..., Any]
+type Pieces = Sequence[jax.Array]  # The same piece of each operand.
+
+LOWEST = float(jnp.finfo(jnp.float32).min)
+
+
+@dataclass(frozen=True)
+class Parts:
+    """Parts of a row to merge, each given by its statistics. A term is a function of those.
+
+    Attributes:
+        count: The elements behind each result.
+        first_count: The elements behind each entry of the first part; in the others, one.
+        repeated: Columns at the start of the last part that the one before it has too.
+        across: Whether to merge across the piece as well, which leaves one value a row.
+    """
+
+    tile: Tile
+    parts: Sequence[Statistics]
+    count: Any
+    first_count: Any = None
+    repeated: int = 0
+    across: bool = False
+
+    def max(self, term: Term) -> jax.Array:
+        return self._merge(self._terms(term), jnp.maximum, jnp.max, -jnp.inf)
+
+    def sum(self, term: Term) -> jax.Array:
+        return self._merge(self._terms(term), jnp.add, jnp.sum, 0.0)
+
+    def mean(self, term: Term) -> jax.Array:
+        terms = self._terms(term)
+        if self.first_count is not None:
+            terms[0] *= self.first_count
+        total = self._merge(terms, jnp.add, jnp.sum, 0.0)
+        # A true division gives a constant row its exact mean; in a loop it would cost too much.
+        return total / self.count if self.across else total * (1 / self.count)  # type: ignore[no-any-return]
+
+    def spread(self, result: jax.Array) -> jax.Array:
+        """An earlier result, in the shape that a term needs."""
+        return self.tile.spread(result) if self.across else result
+
+    def _terms(self, term: Term) -> list[Any]:
+        return [term(*part) for part in self.parts]
+
+    def _merge(self, terms: list[Any], pair: Any, collapse: Any, neutral: float) -> Any:
+        if self.repeated:
+            terms[-1] = jnp.where(self.tile.column_index() >= self.repeated, terms[-1], neutral)
+        merged = reduce(pair, terms)
+        return collapse(self.tile.held(merged), axis=-1) if self.across else merged
+
+
+@dataclass(frozen=True)
+class Fold:
+    """`lift` gives one element's statistics, from its f32 operands. `empty` are those of none."""
+
+    empty: tuple[float, ...]
+    lift: Callable[..., Statistics]
+    merge: Callable[[Parts], Statistics]
+
+    def over_row(
+        self,
+        tile: Tile,
+        columns: int,
+        end: Callable[[], Sequence[Pieces]],
+        chunks: int = 0,
+        chunk: Callable[[Any], Sequence[Pieces]] = lambda _: (),
+    ) -> Statistics:
+        """The statistics of each row, which is `chunks` of `chunk(i)` and then `end()`."""
+
+        def lifted(loaded: Sequence[Pieces]) -> list[Statistics]:
+            return [self.lift(*widen(pieces)) for pieces in loaded]
+
+        def stream(i: jax.Array, state: tuple[Statistics, Any]) -> tuple[Statistics, Any]:
+            (running, seen), parts = state, lifted(chunk(i))
+            count = seen + len(parts)
+            merged = self.merge(Parts(tile, [running, *parts], count, seen))
+            return tuple(map(tile.held, merged)), count
+
+        parts, seen = [], None
+        if chunks:
+            state = tuple(map(tile.full, self.empty)), jnp.float32(0)
+            running, seen = lax.fori_loop(0, chunks, stream, state)
+            parts.append(running)
+        parts += lifted(end())
+        return self.merge(Parts(tile, parts, columns, seen, -columns % tile.width, across=True))
+
+
+def sums(terms: Callable[..., Statistics], count: int = 1) -> Fold:
+    """The sum of each of the `count` values that `terms` makes of an element."""
+
+    def merge(parts: Parts) -> Statistics:
+        return tuple(parts.sum(lambda *part, i=i: part[i]) for i in range(count))
+
+    return Fold((0.0,) * count, terms, merge)
+
+
+def _merge_exponentials(parts: Parts) -> Statistics:
+    # A finite peak keeps a stretch that is all -inf from computing inf - inf.
+    peak = jnp.maximum(parts.max(lambda top, *_: top), LOWEST)
+    shift = parts.spread(peak)
+    return peak, parts.sum(lambda top, total, *_: total * jnp.exp(top - shift))
+
+
+def _merge_moments(parts: Parts) -> Statistics:
+    # Squares are taken about the mean, so a mean far larger than the spread cancels nothing.
+    mean = parts.mean(lambda centre, _: centre)
+    shift = parts.spread(mean)
+    return mean, parts.mean(lambda centre, variance: variance + jnp.square(centre - shift))
+
+
+MAXIMUM = Fold((-jnp.inf,), lambda x: (x,), lambda parts: (parts.max(lambda top: top),))
+
+# The maximum, and the sum of exp(x - maximum).
+EXPONENTIALS = Fold((LOWEST, 0.0), lambda x: (x, 1.0), _merge_exponentials)
+
+# The mean and the variance. The compiler drops an addition of -0, and must keep one of +0.
+MOMENTS = Fold((0.0, 0.0), lambda x: (x, -0.0), _merge_moments)

@@ -1,0 +1,277 @@
+"""The backward passes of the normalisations: dx, and sums over all rows for the weights.
+
+One pass over dy and x gives both. A persistent block takes a band of rows, and keeps f32 sums for
+every column; a second, small kernel adds up the blocks' sums. Nothing is atomic, so a result is the
+same on every call.
+
+The sums leave room for few blocks on an SM, so a block hides its own latency: it parks a row in
+shared memory as soon as the row arrives, and loads the next into the registers that this frees.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallasbench.errors import Unsupported
+from pallasbench.kernels._folds import sums
+from pallasbench.kernels._row_tiles import (
+    COLUMN_SCRATCH_BYTES,
+    PIECE_ELEMENTS,
+    WARP_THREADS,
+    Tile,
+    as_matrices,
+    as_per_row,
+    compiler_params,
+    floor_power_of_2,
+    matrix_shape,
+    own_tiles,
+    threads_per_row,
+    widen,
+)
+from pallasbench.kernels.column_sums import column_sums
+from pallasbench.kernels.device import WARPGROUP_THREADS, current_device
+from pallasbench.kernels.rowwise import RowOp, rowwise
+
+KIB = 1024
+LOAD_REGISTERS = 128  # The most that a thread gives to dy and x.
+STATE_REGISTERS = 160  # The most that it gives to those and to column sums.
+
+
+@dataclass(frozen=True)
+class NormBackwardConfig:
+    """How the rows are dealt out.
+
+    Attributes:
+        threads: Those that share a row: 128, or a power of 2 up to 32.
+        depth: The rows that a thread loads before it works on any.
+        blocks_per_sm: More keep more loads in flight, and leave more for the second kernel to add.
+        sums_in_smem: How many of the column sums are kept in shared memory, not in registers.
+        one_pass: If false, the other fields are unused, and the column sums read dy and x again.
+    """
+
+    threads: int
+    depth: int
+    blocks_per_sm: int
+    sums_in_smem: int
+    one_pass: bool = True
+
+    @classmethod
+    def choose(cls, dy: Any, x: Any, scale: Any, *saved: Any) -> "NormBackwardConfig":
+        rows, columns = matrix_shape(x)
+        threads = threads_per_row(columns)
+        if rows * threads < WARPGROUP_THREADS <= columns:
+            threads = WARPGROUP_THREADS
+        tile = _tile(x, threads)
+        share = len(tile.starts(0, columns)) * tile.width // threads
+        loads = share * (1 if x.dtype.itemsize == 2 and tile.vector > 1 else 2)
+        depth = min(4, floor_power_of_2(max(1, 64 // loads)), floor_power_of_2(rows // tile.rows))
+        in_registers = max(0, STATE_REGISTERS - loads * depth) // share
+        config = cls(threads, depth, 2, max(0, len(saved) - in_registers))
+        # Two blocks fit on an SM whatever their registers, if their shared memory does.
+        blocks = min(2, config.most_blocks_per_sm(x))
+        if blocks and loads <= LOAD_REGISTERS and not tile.has_spare_threads:
+            return replace(config, blocks_per_sm=blocks)
+        return cls(threads, 1, 1, 0, one_pass=False)
+
+    @classmethod
+    def candidates(cls, *inputs: Any) -> Iterator["NormBackwardConfig"]:
+        chosen = cls.choose(*inputs)
+        if chosen.one_pass:
+            for depth in sorted({1, max(1, chosen.depth // 2), chosen.depth}):
+                for blocks in (1, 2, 3, 4):
+                    yield replace(chosen, depth=depth, blocks_per_sm=blocks)
+        yield cls(chosen.threads, 1, 1, 0, one_pass=False)
+
+    def most_blocks_per_sm(self, x: Any) -> int:
+        """As far as shared memory goes, which holds dy, x, the scale and some of the sums."""
+        tile = _tile(x, self.threads)
+        slots = tile.rows * tile.width * len(tile.starts(0, x.shape[-1]))
+        smem_bytes = slots * ((1 + 2 * self.depth) * x.dtype.itemsize + 4 * self.sums_in_smem)
+        scratch_bytes = KIB if tile.alone else COLUMN_SCRATCH_BYTES
+        # The driver keeps 1 KiB for each block, and one block's is not in the device's figure.
+        return int((current_device().smem_bytes + KIB) // (smem_bytes + scratch_bytes + KIB))
+
+
+def _tile(x: Any, threads: int) -> Tile:
+    longer = x.shape[-1] % (2 * PIECE_ELEMENTS * WARPGROUP_THREADS) == 0  # Compiles sooner.
+    return Tile.of(x, threads, PIECE_ELEMENTS * (2 if longer and threads > WARP_THREADS else 1))
+
+
+def rmsnorm_backward(
+    dy: jax.Array,
+    x: jax.Array,
+    scale: jax.Array,
+    rstd: jax.Array,
+    *,
+    config: NormBackwardConfig | None = None,
+) -> tuple[jax.Array, ...]:
+    """The gradients of x and of the scale. `rstd` is 1 / sqrt(mean(x^2) + eps), in f32."""
+    op = RowOp(
+        sums(lambda dy, x, scale, rstd: (dy * scale * (x * rstd),)),
+        settle=lambda dot: (dot * (1 / x.shape[-1]),),
+        finish=lambda dot, dy, x, scale, rstd: ((dy * scale - x * rstd * dot) * rstd,),
+        folded=3,
+    )
+    saved = [as_per_row("rstd", rstd, x, "float32")]
+    return _backward(op, lambda dy, x, rstd: (dy * (x * rstd),), dy, x, scale, saved, config)
+
+
+def layernorm_backward(
+    dy: jax.Array,
+    x: jax.Array,
+    scale: jax.Array,
+    mean: jax.Array,
+    rstd: jax.Array,
+    *,
+    config: NormBackwardConfig | None = None,
+) -> tuple[jax.Array, ...]:
+    """The gradients of x, the scale and the bias. `mean` and `rstd` are the forward's, in f32."""
+
+    def finish(dot: Any, total: Any, dy: Any, x: Any, scale: Any, mean: Any, rstd: Any) -> Any:
+        return ((dy * scale - total - (x - mean) * rstd * dot) * rstd,)
+
+    def weights(dy: Any, x: Any, mean: Any, rstd: Any) -> Any:
+        return dy * ((x - mean) * rstd), dy
+
+    op = RowOp(
+        sums(lambda dy, x, scale, mean, rstd: (dy * scale * ((x - mean) * rstd), dy * scale), 2),
+        settle=lambda *totals: tuple(total * (1 / x.shape[-1]) for total in totals),
+        finish=finish,
+        folded=3,
+    )
+    saved = [as_per_row("mean", mean, x, "float32"), as_per_row("rstd", rstd, x, "float32")]
+    return _backward(op, weights, dy, x, scale, saved, config)
+
+
+def _backward(
+    op: RowOp,
+    weights: Callable[..., Sequence[jax.Array]],
+    dy: jax.Array,
+    x: jax.Array,
+    scale: jax.Array,
+    saved: Sequence[jax.Array],
+    config: NormBackwardConfig | None,
+) -> tuple[jax.Array, ...]:
+    """dx by `op`, then the column sums of `weights(dy, x, *saved)`: one for each of `saved`."""
+    if dy.shape != x.shape or scale.shape != x.shape[-1:]:
+        raise Unsupported(
+            f"dy needs the shape of x, {x.shape}, and the scale that of one row;"
+            f" got {dy.shape} and {scale.shape}"
+        )
+    matrices = as_matrices(dy, x, scale)[:2]
+    config = config or NormBackwardConfig.choose(dy, x, scale, *saved)
+    if config.one_pass:
+        dx, *partials = _one_pass(op, weights, [*matrices, scale], saved, config)
+        totals = column_sums(lambda *pieces: pieces, len(saved), x.dtype, partials)
+    else:
+        (dx,) = rowwise(op, *matrices, scale, per_row=saved)
+        totals = column_sums(weights, len(saved), x.dtype, matrices, saved)
+    return dx.reshape(x.shape), *totals
+
+
+def _one_pass(
+    op: RowOp,
+    weights: Callable[..., Sequence[jax.Array]],
+    operands: Sequence[jax.Array],
+    saved: Sequence[jax.Array],
+    config: NormBackwardConfig,
+) -> list[jax.Array]:
+    """dx, and for each column sum a matrix with a row from each block."""
+    x = operands[1]
+    rows, columns = x.shape
+    tile = _tile(x, config.threads)
+    step, starts, count = tile.rows * config.depth, tile.starts(0, columns), len(saved)
+    if not 0 < step <= rows or config.blocks_per_sm < 1:
+        raise Unsupported(
+            f"depth must be 1 to {rows // tile.rows}, and blocks_per_sm 1 or more; got {config}"
+        )
+    if not 0 <= config.sums_in_smem <= count:
+        raise Unsupported(f"sums_in_smem must be 0 to {count}; got {config}")
+    if tile.has_spare_threads:
+        raise Unsupported(f"one pass needs rows * threads >= 128; got {rows} rows for {config}")
+    if not config.most_blocks_per_sm(x):
+        raise Unsupported(f"a row of {columns} does not fit in shared memory; got {config}")
+    blocks = min(rows // step, config.blocks_per_sm * current_device().sms)
+    in_registers = count - config.sums_in_smem
+    slots = [i * tile.width for i in range(len(starts))]  # In shared memory, where none overlap.
+    offsets = range(0, step, tile.rows)
+
+    def norm_backward_body(*refs: Any, scale_smem: Any, parked_smems: Any, sum_smems: Any) -> None:
+        dy_gmem, x_gmem, scale_gmem, *saved_gmems = refs[: 3 + count]
+        dx_gmem, *partial_gmems = refs[3 + count :]
+        block = lax.axis_index("block")
+        first, stop = own_tiles(block, blocks, rows, step)
+
+        def top(i: jax.Array) -> jax.Array:
+            return jnp.minimum(i * step, rows - step)
+
+        def load(row: Any) -> tuple[list[jax.Array], list[list[jax.Array]]]:
+            pieces = [[tile.load(ref, row, at) for ref in (dy_gmem, x_gmem)] for at in starts]
+            return [tile.load_per_row(ref, row) for ref in saved_gmems], pieces
+
+        def read(held: list[jax.Array], slot: int) -> list[jax.Array]:
+            return [*held, *(tile.load(smem, 0, slot) for smem in sum_smems)]
+
+        def keep(totals: Sequence[jax.Array], slot: int) -> list[jax.Array]:
+            for smem, total in zip(sum_smems, totals[in_registers:], strict=True):
+                tile.store(smem, 0, slot, total)
+            return [tile.held(total) for total in totals[:in_registers]]
+
+        def apply(i: jax.Array, state: tuple[list[Any], list[Any]]) -> tuple[list[Any], list[Any]]:
+            loaded, held = state
+            here, ahead = top(i), top(jnp.minimum(i + 1, stop - 1))
+            repeated = i * step - here if rows % step else 0
+            settled, upcoming = [], []
+            for offset, (values, pieces) in zip(offsets, loaded, strict=True):
+                per_row, parts = [tile.spread(value) for value in values], []
+                for slot, pair in zip(slots, pieces, strict=True):
+                    for smem, piece in zip(parked_smems, pair, strict=True):
+                        tile.store(smem, offset, slot, piece)
+                    parts.append([*pair, tile.load(scale_smem, 0, slot), *per_row])
+                upcoming.append(load(ahead + offset))
+                statistics = op.fold.over_row(tile, columns, parts.copy)
+                settled.append(([tile.spread(f) for f in op.settle(*statistics)], per_row))
+            for j, (at, slot) in enumerate(zip(starts, slots, strict=True)):
+                totals = read(held[j], slot)
+                (scale,) = widen([tile.load(scale_smem, 0, slot)])
+                for offset, (factors, per_row) in zip(offsets, settled, strict=True):
+                    dy, x = widen([tile.load(smem, offset, slot) for smem in parked_smems])
+                    (dx,) = op.finish(*factors, dy, x, scale, *per_row)
+                    tile.store(dx_gmem, here + offset, at, dx)
+                    terms = zip(totals, weights(dy, x, *per_row), strict=True)
+                    totals = [a + tile.without_rows(repeated - offset, b) for a, b in terms]
+                held[j] = keep(totals, slot)
+            return upcoming, held
+
+        loaded = [load(top(first) + offset) for offset in offsets]
+        # From global memory, the scale would queue behind the loads for the next step.
+        for at, slot in zip(starts, slots, strict=True):
+            tile.store(scale_smem, 0, slot, tile.load(scale_gmem, 0, at))
+        held = [keep([tile.full(0.0)] * count, slot) for slot in slots]
+        _, held = lax.fori_loop(first, stop, apply, (loaded, held))
+        for totals, at, slot in zip(held, starts, slots, strict=True):
+            for ref, total in zip(partial_gmems, read(totals, slot), strict=True):
+                tile.store_column_sums(ref.at[block, pl.ds(at, tile.width)], total)
+
+    slots_shape = (tile.rows, len(slots) * tile.width)
+    return plgpu.kernel(  # type: ignore[no-any-return]
+        norm_backward_body,
+        out_type=[
+            jax.ShapeDtypeStruct(x.shape, x.dtype),
+            *[jax.ShapeDtypeStruct((blocks, columns), jnp.float32)] * count,
+        ],
+        scratch_types={
+            "scale_smem": plgpu.SMEM(slots_shape, x.dtype),
+            "parked_smems": [plgpu.SMEM((step, slots_shape[1]), x.dtype)] * 2,
+            "sum_smems": [plgpu.SMEM(slots_shape, jnp.float32)] * config.sums_in_smem,
+        },
+        grid=(blocks,),
+        grid_names=("block",),
+        compiler_params=compiler_params(sums_columns=not tile.alone),
+    )(*operands, *saved)

@@ -1,0 +1,142 @@
+"""Cross-entropy from logits, for each row, and its gradient."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallasbench.errors import Unsupported
+from pallasbench.kernels._folds import EXPONENTIALS, Fold, Parts, Statistics
+from pallasbench.kernels._row_tiles import (
+    PIECE_ELEMENTS,
+    Tile,
+    as_matrices,
+    as_per_row,
+    compiler_params,
+    for_own_tiles,
+    matrix_shape,
+    thread_choices,
+    threads_per_row,
+)
+from pallasbench.kernels.row_reductions import ReductionConfig, reduce_rows
+
+
+def cross_entropy(
+    logits: jax.Array, labels: jax.Array, *, config: ReductionConfig | None = None
+) -> jax.Array:
+    """-sum(labels * log_softmax(logits)) along the last axis. A label of 0 ignores its logit."""
+
+    def lift(logit: jax.Array, label: jax.Array) -> Statistics:
+        return logit, 1.0, label, label * jnp.where(label == 0, 0, logit)
+
+    def merge(parts: Parts) -> Statistics:
+        mass, dot = parts.sum(lambda *part: part[2]), parts.sum(lambda *part: part[3])
+        return *EXPONENTIALS.merge(parts), mass, dot
+
+    def settle(peak: jax.Array, total: jax.Array, mass: jax.Array, dot: jax.Array) -> jax.Array:
+        return mass * peak - dot + mass * jnp.log(total)
+
+    fold = Fold((*EXPONENTIALS.empty, 0.0, 0.0), lift, merge)
+    return reduce_rows(fold, settle, logits, labels, config=config)
+
+
+def fused_softmax_cross_entropy(
+    logits: jax.Array, labels: jax.Array, *, config: ReductionConfig | None = None
+) -> jax.Array:
+    """logsumexp(logits) - logits[label] for each row. A label out of range, as -100, gives 0."""
+    return reduce_rows(
+        EXPONENTIALS,
+        lambda peak, total, chosen: peak - chosen + jnp.log(total),
+        logits,
+        labels=as_per_row("labels", labels, logits, "int32"),
+        config=config,
+    )
+
+
+@dataclass(frozen=True)
+class LossBackwardConfig:
+    """A block takes `pieces` times 8 elements for each of the `threads` that share a row."""
+
+    pieces: int
+    threads: int
+
+    @classmethod
+    def choose(cls, dloss: Any, logits: Any, *_: Any) -> "LossBackwardConfig":
+        _, columns = matrix_shape(logits)
+        threads = threads_per_row(columns)
+        whole_row = -(-columns // (threads * PIECE_ELEMENTS))
+        return cls(pieces=min(whole_row, 16 // logits.dtype.itemsize), threads=threads)
+
+    @classmethod
+    def candidates(cls, dloss: Any, logits: Any, *_: Any) -> Iterator["LossBackwardConfig"]:
+        chosen, columns = cls.choose(dloss, logits), logits.shape[-1]
+        yield chosen
+        for threads in thread_choices(columns, 128):
+            for pieces in (1, 2, 4, 8):
+                config = replace(chosen, pieces=pieces, threads=threads)
+                if config != chosen and pieces * threads * PIECE_ELEMENTS <= columns:
+                    yield config
+
+
+def fused_softmax_cross_entropy_backward(
+    dloss: jax.Array,
+    logits: jax.Array,
+    labels: jax.Array,
+    lse: jax.Array,
+    *,
+    config: LossBackwardConfig | None = None,
+) -> jax.Array:
+    """(softmax(logits) - one_hot(labels)) * dloss, given each row's logsumexp in f32.
+
+    A row whose label is out of range gives zeros.
+    """
+    (matrix,) = as_matrices(logits)
+    rows, columns = matrix.shape
+    per_row = (
+        as_per_row("dloss", dloss, logits, logits.dtype.name, "float32"),
+        as_per_row("labels", labels, logits, "int32"),
+        as_per_row("lse", lse, logits, "float32"),
+    )
+    config = config or LossBackwardConfig.choose(dloss, logits)
+    if config.pieces < 1:
+        raise Unsupported(f"pieces must be 1 or more; got {config}")
+    tile = Tile.of(logits, config.threads)
+    # No statistic ties a row together, so it is cut into strips, and one row can fill many SMs.
+    strip = min(config.pieces * tile.width, columns)
+    strips, bands = columns // strip, rows // tile.rows
+    if strips * bands >= 2**31:
+        raise Unsupported(f"shape {logits.shape} needs over 2^31 - 1 blocks with {config}")
+
+    def loss_backward_body(logits_gmem: Any, *refs: Any) -> None:
+        *per_row_gmems, out_gmem = refs
+        block = lax.axis_index("block")
+
+        def apply(row: Any, column: Any) -> None:
+            starts = [column + offset for offset in tile.starts(0, strip)]
+            loaded = [tile.load(logits_gmem, row, at) for at in starts]
+            dloss, label, lse = (tile.load_per_row(ref, row) for ref in per_row_gmems)
+            in_range = (label >= 0) & (label < columns)
+            gain = tile.spread(jnp.where(in_range, dloss.astype(jnp.float32), 0.0))
+            shift = tile.spread(jnp.where(in_range, lse, jnp.inf))
+            for at, piece in zip(starts, loaded, strict=True):
+                p = jnp.exp(piece.astype(jnp.float32) - shift)
+                chosen = tile.column_index() == tile.spread(label - at)
+                tile.store(out_gmem, row, at, jnp.where(chosen, p - 1, p) * gain)
+
+        def across(row: Any) -> None:
+            for_own_tiles(lax.rem(block, strips), columns, strip, lambda at: apply(row, at))
+
+        for_own_tiles(lax.div(block, strips), rows, tile.rows, across)
+
+    out = plgpu.kernel(
+        loss_backward_body,
+        out_type=jax.ShapeDtypeStruct(matrix.shape, logits.dtype),
+        grid=(bands * strips,),
+        grid_names=("block",),
+        compiler_params=compiler_params(),
+    )(matrix, *per_row)
+    return out.reshape(logits.shape)  # type: ignore[no-any-return]
