@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import json
 import math
+import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO
@@ -58,7 +59,14 @@ def require_timer(name: str | None) -> None:
 def stored_winners(args: argparse.Namespace) -> Winners:
     if args.tuned and not args.tuned.exists():
         raise UsageError(f"--tuned: there is no file {args.tuned}")
-    return {} if args.no_tuned else store.read(args.tuned or store.DEFAULT_PATH)
+    path = args.tuned or store.DEFAULT_PATH
+    stored = {} if args.no_tuned else store.read(path)
+    # They are no error, since another branch may have their cases.
+    if orphans := winners.orphans(stored, Catalogue.load(Sources())):
+        first = f"{orphans[0].task} {orphans[0].impl} {orphans[0].shape}"
+        others = f", or {len(orphans) - 1} more of its entries" * (len(orphans) > 1)
+        print(f"{path}: no case matches {first}{others}", file=sys.stderr)
+    return stored
 
 
 def execute(

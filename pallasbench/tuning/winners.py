@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
+from pallasbench.catalogue import Catalogue
 from pallasbench.implementation import Case
 from pallasbench.measure import environment, outcomes
 from pallasbench.measure.outcomes import Outcome
@@ -24,6 +25,16 @@ def toolchain(case: Case) -> dict[str, str]:
     """The versions of the packages that build this case."""
     names = {*_JAX_COMPILERS, *(p.name for p in case.implementation.runtime.packages(Mode.COMPILE))}
     return {name: version for name, version in environment.versions().items() if name in names}
+
+
+def orphans(winners: Winners, catalogue: Catalogue) -> list[Entry]:
+    """Entries that no case has, on any GPU: a name is misspelt, or a task's sizes have changed."""
+    return [
+        entry
+        for entry in winners.values()
+        if (entry.task, entry.impl) not in catalogue.implementations
+        or entry.shape not in catalogue.tasks[entry.task].sizes.values()
+    ]
 
 
 def run(

@@ -4,11 +4,13 @@ import json
 import shutil
 import subprocess
 import sys
+from argparse import Namespace
 from dataclasses import replace
 
 import pytest
 
-from harness import ROOT, checkout_environment
+from harness import ROOT, SUITE, checkout_environment
+from pallasbench.cli.execution import stored_winners
 from pallasbench.errors import UsageError
 from pallasbench.tuning import store
 
@@ -77,6 +79,17 @@ def test_tuners_that_write_at_once_lose_nothing(path):
 def test_another_spelling_reads_the_same(content, path):
     path.write_bytes(content)
     assert store.read(path) == store.read(STORED)
+
+
+@pytest.mark.parametrize("change", [{"impl": "Pallas"}, {"task": "L1/ad"}, {"shape": {"rows": 1}}])
+def test_an_entry_that_no_case_could_use_is_pointed_out(change, tmp_path, capsys):
+    arguments = Namespace(tuned=tmp_path / "tuned.json", no_tuned=False)
+    usable = replace(ENTRIES[0], shape=SUITE.tasks["L1/add"].sizes["LARGE"])
+    store.add(arguments.tuned, usable)
+    assert (len(stored_winners(arguments)), capsys.readouterr().err) == (1, "")
+    store.add(arguments.tuned, replace(usable, **change))
+    stored_winners(arguments)
+    assert str(*change.values()) in capsys.readouterr().err
 
 
 CONFLICT = [*LINES[:3], "<<<<<<< HEAD\n", LINES[3], "=======\n", ">>>>>>> other\n", *LINES[4:]]
