@@ -14,7 +14,10 @@ _FAMILIES = {
     "tma_store": r"cp\.async\.bulk\S*\.global\.shared",
     "cp_async": r"cp\.async\.c[ag]\.",
 }
-_GLOBAL_ACCESS = re.compile(r"\b(ld|st)\.(?:\w+\.)?global\S*?(?:\.v(\d))?\.[bfsu](\d+)\s")
+# Mosaic often leaves a pointer to global memory generic, so an access that names no space counts.
+_GLOBAL_ACCESS = re.compile(
+    r"(?<![\w.])(ld|st)(?=\.)(?!\S*\.(?:shared|param|local|const))\S*?(?:\.v(\d))?\.[bfsu](\d+)\s"
+)
 
 
 @dataclass(frozen=True)

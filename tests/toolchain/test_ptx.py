@@ -5,6 +5,11 @@ ld.global.nc.v4.b32 {%r1, %r2, %r3, %r4}, [%rd1];
 @%p1 ld.global.L1::evict_last.v2.b64 {%rd2, %rd3}, [%rd1];
 ld.global.b16 %rs1, [%rd1];
 ld.shared.v4.b32 {%r1, %r2, %r3, %r4}, [%r5];
+ld.v2.b16 {%rs1, %rs2}, [%rd1];
+ld.param::entry.b64 %rd1, [param_0];
+st.local.b32 [%rd1], %r1;
+stmatrix.sync.aligned.m8n8.x4.b16 [%rd1], {%r1, %r2, %r3, %r4};
+tcgen05.ld.sync.aligned.32x32b.x1.b32 {%r1}, [%r2];
 st.global.v2.f32 [%rd1], {%f1, %f2};
 // mma.sync in a comment
 cp.async.cg.shared.global [%r1], [%rd1], 16;
@@ -17,7 +22,7 @@ SERIALIZED = (
 
 def test_instructions_are_counted_by_kind_and_width():
     found = Build([Kernel(PTX, LOG)], "").instructions
-    assert found == {"load_16B": 2, "load_2B": 1, "store_8B": 1, "cp_async": 1}
+    assert found == {"load_16B": 2, "load_2B": 1, "load_4B": 1, "store_8B": 1, "cp_async": 1}
 
 
 def test_resources_are_the_most_that_any_kernel_takes():
