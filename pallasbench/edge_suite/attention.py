@@ -4,10 +4,11 @@ import functools
 from dataclasses import replace
 
 import jax
+import jax.numpy as jnp
 
 from pallasbench import kernels
 from pallasbench.edge_suite._edge import SUITE_TASKS, Edge, edge
-from pallasbench.task import Operand
+from pallasbench.task import Shape
 from pallasbench.tasks.attention import attention, attention_flops, lengths
 
 
@@ -27,20 +28,32 @@ def _causal(suffix: str, axes: dict[str, int]) -> Edge:
     )
 
 
-_LOUD_QUERIES = Operand(
-    "batch queries heads head_dim", lambda key, shape: 30 * jax.random.normal(key, shape)
-)
+def _whole_numbers(key: jax.Array, shape: Shape) -> jax.Array:
+    return jnp.round(jax.random.normal(key, shape))
+
+
+def _quiet_and_loud(key: jax.Array, shape: Shape) -> jax.Array:
+    """Loud queries overflow exp, and their peaks jump. In quiet ones, a stray key shows."""
+    volume = 2.0 ** (jnp.arange(shape[1]) % 6)
+    return _whole_numbers(key, shape) * volume.reshape(-1, *[1] * (len(shape) - 2))
+
+
+def _large_logits(base: str, axes: dict[str, int]) -> Edge:
+    """The scores are exact in 16 bits, or their fair error would loosen the check."""
+    q, k, *v = SUITE_TASKS[base].inputs
+    inputs = (replace(q, draw=_quiet_and_loud), replace(k, draw=_whole_numbers), *v)
+    return edge(base, "large_logits", axes, inputs=inputs)
 
 
 EDGES = (
-    edge("L3/flash_attention", "one_step", lengths(2, 128, 128, 1, 64)),
-    edge(
-        "L3/flash_attention",
-        "large_logits",
-        lengths(1, 128, 384, 1, 64),
-        kernels.AttentionConfig(k_stages=2, v_stages=2, ping_pong=False, persistent=True),
-        inputs=(_LOUD_QUERIES, *SUITE_TASKS["L3/flash_attention"].inputs[1:]),
-    ),
-    _causal("causal", lengths(1, 384, 384, 1, 128)),
-    _causal("causal_more_keys", lengths(1, 256, 512, 1, 64)),
+    # Blocks pass from tile to tile, and on Blackwell half of each lies beyond the end.
+    edge("L3/flash_attention", "one_step", lengths(2, 128, 128, 3, 64)),
+    # No tile divides either length.
+    _large_logits("L3/flash_attention", lengths(1, 136, 328, 1, 64)),
+    # Tiles of every length, with a ragged last one on the diagonal.
+    _causal("causal", lengths(1, 360, 360, 1, 128)),
+    # The diagonal is aligned to the last row, not the first.
+    _causal("causal_more_keys", lengths(1, 256, 384, 1, 64)),
+    # Ragged too, with six tiles for four SMs, so that a lagging block takes two.
+    _large_logits("L2/qk_softmax", {"heads": 3, "queries": 264, "keys": 192, "head_dim": 64}),
 )

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallasbench.kernels._online_softmax import hide
 from pallasbench.kernels.device import current_device
 
 # The most K and V that heads which run together may have: half of the smallest L2.
@@ -67,14 +67,10 @@ class Tiling:
 
     def mask(self, scores: jax.Array, first_row: Any, first_key: Any, layout: Any) -> jax.Array:
         """Hides the keys that lie beyond the diagonal, or beyond the end."""
-        row, key = (
-            plgpu.broadcasted_iota(jnp.int32, scores.shape, axis, layout=layout) for axis in (0, 1)
-        )
-        if self.causal:
-            visible = key <= row + (first_row + self.kv_length - self.q_shape[1] - first_key)
-        else:
-            visible = key < self.kv_length - first_key
-        return jnp.where(visible, scores, -jnp.inf)
+        if not self.causal:
+            return hide(scores, layout, lambda _: self.kv_length - 1 - first_key)
+        diagonal = first_row + self.kv_length - self.q_shape[1] - first_key
+        return hide(scores, layout, lambda row: row + diagonal)
 
     def _heads_together(self) -> int:
         """Blocks that run together share a head's K and V in L2.

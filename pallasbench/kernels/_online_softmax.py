@@ -9,6 +9,9 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallasbench.kernels.activations import LOG2_E
 
+_HEADROOM = 8
+_ROUNDER = 1.5 * 2**23
+
 
 def exponent_scale(head_dim: int) -> float:
     """Turns a raw score into a power of 2, so that a weight costs one multiply-add and one exp2."""
@@ -23,8 +26,25 @@ def along_rows(x: jax.Array, like: jax.Array) -> jax.Array:
     return lax.broadcast_in_dim(x, like.shape, [0])
 
 
-def weigh(scores: jax.Array, scale: float, peak: jax.Array) -> jax.Array:
-    return jnp.exp2(scores * scale - along_rows(peak, scores))
+def weigh(scores: jax.Array, scale: float, peak: jax.Array, polynomial_keys: int = 0) -> jax.Array:
+    """The last `polynomial_keys` columns go round the special-function unit."""
+    exponents = scores * scale - along_rows(peak, scores)
+    if not polynomial_keys:
+        return jnp.exp2(exponents)
+    split = scores.shape[1] - polynomial_keys
+    parts = jnp.exp2(exponents[:, :split]), polynomial_exp2(exponents[:, split:])
+    return jnp.concatenate(parts, axis=1)
+
+
+def polynomial_exp2(x: jax.Array) -> jax.Array:
+    """2^x for x < 127, within 1.1e-4, which is a quarter of f16's rounding error. -inf gives 0."""
+    x = jnp.maximum(x, -127)
+    # The sum's low bits are x, rounded. The barrier keeps XLA's interpreter from cancelling it.
+    shifted = lax.optimization_barrier(x + _ROUNDER)
+    f = x - (shifted - _ROUNDER)
+    mantissa = 1 + f * (0.69328289 + f * (0.24221098 + f * 0.0550091))
+    bits, whole = (lax.bitcast_convert_type(y, jnp.int32) for y in (mantissa, shifted))
+    return lax.bitcast_convert_type(bits + (whole << 23), jnp.float32)
 
 
 class Softmax(NamedTuple):
@@ -38,9 +58,38 @@ class Softmax(NamedTuple):
         """`layout` is that of the scores. Every row must see a key in its first step."""
         return cls(*(filled((rows,), value, layout.reduce(1)) for value in (-jnp.inf, 0)))
 
-    def add(self, scores: jax.Array, scale: float) -> tuple["Softmax", jax.Array, jax.Array]:
+    def add(
+        self, scores: jax.Array, scale: float, polynomial_keys: int = 0
+    ) -> tuple["Softmax", jax.Array, jax.Array]:
         """The new state, the scores' weights, and the factor that earlier weights now need."""
         peak = jnp.maximum(self.peak, scores.max(axis=1) * scale)
         rescale = jnp.exp2(self.peak - peak)
-        weights = weigh(scores, scale, peak)
+        weights = weigh(scores, scale, peak, polynomial_keys)
         return Softmax(peak, self.total * rescale + weights.sum(axis=1)), weights, rescale
+
+    def lag(self, scores: jax.Array, scale: float) -> tuple["Softmax", jax.Array]:
+        """Makes room for `scores`, and gives the factor for earlier weights, which is mostly 1.
+
+        As in FlashAttention-4, a peak stays put until a weight would pass 2^8. Any peak gives the
+        same quotient, and weights that large lose nothing in f16.
+        """
+        highest = scores.max(axis=1) * scale
+        peak = jnp.where(highest <= self.peak + _HEADROOM, self.peak, highest)
+        rescale = jnp.exp2(self.peak - peak)
+        return Softmax(peak, self.total * rescale), rescale
+
+    def count(self, weights: jax.Array) -> "Softmax":
+        return Softmax(self.peak, self.total + weights.sum(axis=1))
+
+
+def hide(scores: jax.Array, layout: Any, room: Any, *, before: bool = False) -> jax.Array:
+    """Hides the keys after column `room(rows)`, or else those `before` it."""
+    # In strips, the comparisons are with constants. Whole, each column's index takes a register.
+    strip = (scores.shape[0], 8)
+    row, key = (plgpu.broadcasted_iota(jnp.int32, strip, axis, layout=layout) for axis in (0, 1))
+    edge = room(row) - key
+    strips = [
+        jnp.where(edge <= i if before else edge >= i, scores[:, i : i + 8], -jnp.inf)
+        for i in range(0, scores.shape[1], 8)
+    ]
+    return jnp.concatenate(strips, axis=1)

@@ -59,7 +59,7 @@ def attend(
 
             def load(ring: Ring, gmem: Any, smem: Any, i: Any) -> None:
                 # Keys go from last to first, which puts the one masked step before the loop.
-                keys = pl.ds((tile.steps - 1 - i) * TILE, TILE)
+                keys = pl.ds(jnp.int32(tile.steps - 1 - i) * TILE, TILE)
                 slot, filled = ring.claim(first_step + i)
                 plgpu.copy_gmem_to_smem(gmem.at[tile.batch, keys, tile.head], smem.at[slot], filled)
 
@@ -198,6 +198,11 @@ def _zeros(columns: int) -> jax.Array:
 
 
 def _validate(config: "AttentionConfig", head_dim: int) -> None:
+    if config.keys != TILE or config.polynomial_keys:
+        raise Unsupported(
+            f"on Hopper, flash_attention takes {TILE} keys a step, and no polynomial_keys; "
+            f"got {config}"
+        )
     room = current_device().smem_bytes // (TILE * head_dim * 2) - 2  # Less Q and the output.
     if min(config.k_stages, config.v_stages) < 2 or config.k_stages + config.v_stages > room:
         raise Unsupported(

@@ -1,6 +1,10 @@
 """The attention kernels."""
 
-from pallasbench import kernels
+from pallasbench.kernels.attention import AttentionConfig, flash_attention
+from pallasbench.kernels.qk_softmax import QkSoftmaxConfig, qk_softmax
 from pallasbench.suite._entry import pallas
 
-IMPLEMENTATIONS = (pallas("L3/flash_attention", kernels.flash_attention, kernels.AttentionConfig),)
+IMPLEMENTATIONS = (
+    pallas("L2/qk_softmax", qk_softmax, QkSoftmaxConfig),
+    pallas("L3/flash_attention", flash_attention, AttentionConfig),
+)

@@ -22,7 +22,7 @@ from jax.interpreters import mlir
 
 from pallasbench.errors import Unsupported, WrongResult
 from pallasbench.toolchain.gpus import Gpu
-from pallasbench.toolchain.shims import block_pairs, cp_async, wgmma
+from pallasbench.toolchain.shims import block_pairs, cp_async, inline, wgmma
 
 # So few that, at SMALL, each block of a persistent kernel takes several tiles.
 INTERPRETED_SMS = 4
@@ -81,6 +81,7 @@ def _extend_interpreter() -> None:
     wgmma.install()
     cp_async.install()
     block_pairs.install()
+    inline.install()
 
 
 def _honour_store_predicates() -> None:

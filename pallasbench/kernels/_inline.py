@@ -1,0 +1,65 @@
+"""A few operations that Pallas lacks, written in Mosaic GPU.
+
+Each carries its `meaning` in plain Pallas, which is what PallasBench's interpreter runs.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import arith, llvm, nvvm, vector
+
+
+def _inline(emit: Any, meaning: Callable[..., Any], layouts: Any = (), out: Any = None) -> Any:
+    def operation(_: Any, *fragments: Any) -> Any:
+        return emit(*fragments)
+
+    vars(operation)["meaning"] = meaning
+    return plgpu.inline_mgpu(arg_types=layouts, return_type=out)(operation)
+
+
+def as_mma_operand(x: jax.Array) -> jax.Array:
+    """A 16-bit result of `plgpu.mma`, as the left operand of the next one. Emits no instruction."""
+    layout = plgpu.Layout.MMA_LHS(x.dtype)
+
+    def emit(fragments: Any) -> Any:
+        # Both layouts give a thread the same elements, and list them in the same order. Without
+        # the freeze, MLIR folds this away and leaves the old layout.
+        registers = np.array([llvm.freeze(register) for register in fragments.registers.flat])
+        tiled = layout.to_mgpu()
+        registers = registers.reshape(tiled.registers_shape(x.shape))
+        return mgpu.FragmentedArray(_registers=registers, _layout=tiled, _is_signed=None)
+
+    out = plgpu.ShapeDtypeStruct(x.shape, x.dtype, layout)
+    return _inline(emit, lambda x: x, [plgpu.Layout.MMA_ACC(x.dtype)], out)(x)
+
+
+def any_in_warp(flags: jax.Array, layout: Any) -> jax.Array:
+    """A scalar that may differ from warp to warp: do not branch on it around a barrier.
+
+    `jnp.any` would go through shared memory. The interpreter has no warps, and does use `jnp.any`.
+    """
+
+    def emit(fragments: Any) -> Any:
+        mine = vector.extract(functools.reduce(arith.ori, fragments.registers.flat), [], [0])
+        all_lanes = mgpu.c(-1, ir.IntegerType.get_signless(32))
+        vote = nvvm.vote_sync(all_lanes, mine, nvvm.VoteSyncKind.any)
+        return mgpu.FragmentedArray.splat(vote, (), is_signed=False)
+
+    out = plgpu.ShapeDtypeStruct((), jnp.bool_, plgpu.Layout.WG_SPLAT)
+    return _inline(emit, jnp.any, [layout], out)(flags)
+
+
+def wait_load_tmem_in_warp() -> None:
+    """`plgpu.wait_load_tmem` without its barrier, for a branch that only some warps take."""
+
+    def emit() -> None:
+        nvvm.tcgen05_wait(nvvm.Tcgen05WaitKind.LOAD)
+
+    _inline(emit, plgpu.wait_load_tmem)()
