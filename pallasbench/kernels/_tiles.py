@@ -173,9 +173,12 @@ def tiled_kernel(
     Blocks take the axes in `order`, from the slowest to the fastest.
     """
     counts = [length // extent for length, extent in zip(lengths, tile.shape, strict=True)]
-    if max(*lengths, math.prod(counts)) > MAX_INDEX:
+    # Mosaic GPU finds a tile with 64-bit offsets, and the accesses inside it with 32-bit ones.
+    reach = tile.shape[0] * math.prod(out_type.shape[1:]) // tile.grain[-1]
+    if max(*lengths, math.prod(counts), reach) > MAX_INDEX:
         raise Unsupported(
-            f"{name} needs fewer than 2^31 tiles, and entries on an axis; got {lengths}"
+            f"{name} needs each axis, the number of tiles and the offsets within a tile to be "
+            f"below 2^31; got shape {out_type.shape}"
         )
 
     def body(*refs: Any) -> None:

@@ -43,8 +43,10 @@ class PwmConfig:
     blocks_per_sm: int
 
     @classmethod
-    def choose(cls, *_: Any) -> "PwmConfig":
-        return cls(row_bytes=256, blocks_per_sm=4)
+    def choose(cls, sequence: Any, pwm: Any) -> "PwmConfig":
+        # As many blocks as have room in an SM's registers. Any more would run as a second wave.
+        blocks = 3 if sequence.dtype == jnp.float32 else 4
+        return cls(row_bytes=256, blocks_per_sm=blocks - (pwm.size > 16 * BASES))
 
     @classmethod
     def candidates(cls, *_: Any) -> Iterator["PwmConfig"]:
@@ -83,8 +85,11 @@ def pwm_scan(sequence: jax.Array, pwm: jax.Array, *, config: PwmConfig | None = 
 
         def scan_tile(turn: Any, fetched: tuple[jax.Array, jax.Array]) -> Any:
             tile = block + turn * blocks
-            rows_smem[:MMA_M, :width], rows_smem[MMA_M:, :width] = fetched
-            fetched = fetch(jnp.minimum(tile + blocks, tiles - 1))  # In flight during the product.
+            body, halo = fetched
+            rows_smem[:MMA_M, :width] = body
+            # In flight during the product. The next store's barrier keeps ptxas from sinking it.
+            fetched = fetch(jnp.minimum(tile + blocks, tiles - 1))
+            rows_smem[MMA_M:, :width] = halo
             scores = _multiply(rows_smem, width, band)
             store(out_smem.at[:, :across], scores, plgpu.Layout.MMA_ACC(band[0][0].dtype))
             out_gmem[pl.ds(tile * step, step)] = _load(out_smem.at[:, :across]).reshape(step)
@@ -214,4 +219,7 @@ def _scan_directly(sequence_gmem: Any, pwm_gmem: Any, out_gmem: Any, *, start: i
 
         zeros = plgpu.layout_cast(jnp.zeros(tile.shape, jnp.float32), tile.layout)
         sums = lax.fori_loop(0, pwm_gmem.shape[1], add, zeros).sum(axis=1)
-        store(out_gmem.at[pl.ds(first, size)], sums, tile.layout.reduce(1))
+        if size > 1:
+            store(out_gmem.at[pl.ds(first, size)], sums, tile.layout.reduce(1))
+        else:  # jax 0.12.1 stores a lone element only as a scalar.
+            out_gmem[first] = sums.sum().astype(out_gmem.dtype)
