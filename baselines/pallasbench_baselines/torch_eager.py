@@ -108,11 +108,6 @@ def _gated(activation: Callable[[Tensor], Tensor], x: Tensor, gate: Tensor, up: 
     return activation(x @ gate).mul_(x @ up)
 
 
-def _qk_softmax(q: Tensor, k: Tensor) -> Tensor:
-    scores = q.new_empty((*q.shape[:2], k.shape[1]))
-    return scores.baddbmm_(q, k.mT, beta=0, alpha=q.shape[-1] ** -0.5).softmax(-1)
-
-
 def _transformer_block(x: Tensor, *parameters: Tensor) -> Tensor:
     attention_scale, *qkv, out, mlp_scale, gate, up, down = parameters
     heads = attended(rmsnorm(x, attention_scale), *qkv, causal=True)
@@ -152,7 +147,6 @@ FUNCTIONS: dict[str, Callable[..., Any]] = formulas.NATIVE | {
     "L2/geglu": functools.partial(_gated, gelu),
     # The root magnifies what cancellation leaves on the diagonal.
     "L2/pairwise_distance": lambda x: torch.cdist(x, x).fill_diagonal_(0),
-    "L2/qk_softmax": _qk_softmax,
     "L3/gated_mlp": lambda x, gate, up, down: _gated(functional.silu, x, gate, up) @ down,
     "L3/transformer_block": _transformer_block,
     "L3/triangle_update": _triangle_update,

@@ -56,8 +56,10 @@ def _cosine_sim(x: Tensor, y: Tensor) -> Tensor:
 
 
 def _cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
-    # The sums share the one pass of Inductor's online softmax.
-    return logits.logsumexp(-1) * labels.sum(-1) - (labels * logits).sum(-1)
+    # Spelt out, unlike logsumexp, this becomes an online softmax, whose one pass the sums share.
+    peak = logits.amax(-1, keepdim=True)
+    lse = peak + (logits - peak).exp().sum(-1, keepdim=True).log()
+    return lse[:, 0] * labels.sum(-1) - (labels * logits).sum(-1)
 
 
 def sparse_cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
@@ -111,7 +113,9 @@ def _pairwise_distance(x: Tensor) -> Tensor:
 
 
 def _qk_softmax(q: Tensor, k: Tensor) -> Tensor:
-    return ((q @ k.mT).float() * q.shape[-1] ** -0.5).softmax(-1).to(q.dtype)
+    # Scaled by cuBLAS. Inductor's softmax of a product is not the online one.
+    scores = q.new_empty((*q.shape[:2], k.shape[1]))
+    return scores.baddbmm_(q, k.mT, beta=0, alpha=q.shape[-1] ** -0.5).softmax(-1)
 
 
 def _attention(q: Tensor, k: Tensor, v: Tensor, causal: bool = False) -> Tensor:
@@ -167,6 +171,7 @@ NATIVE: dict[str, Callable[..., Any]] = {
     "L1/batched_matmul": torch.bmm,
     "L1/matmul_fp8": _matmul_fp8,
     "L2/grouped_matmul": _grouped_matmul,
+    "L2/qk_softmax": _qk_softmax,
     "L3/flash_attention": _attention,
     "L3/multi_head_attention": lambda x, q, k, v, out: attended(x, q, k, v) @ out.flatten(0, 1),
 }
@@ -200,7 +205,6 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "L2/swiglu": _gated(functional.silu),
     "L2/geglu": _gated(gelu),
     "L2/pairwise_distance": _pairwise_distance,
-    "L2/qk_softmax": _qk_softmax,
     "L3/gated_mlp": _gated_mlp,
     "L3/transformer_block": _transformer_block,
     "L3/triangle_update": _triangle_update,
