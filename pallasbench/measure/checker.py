@@ -31,6 +31,7 @@ class _Finding(NamedTuple):
     entry_share: jax.Array
     row_share: jax.Array
     overall_share: jax.Array
+    gain_share: jax.Array
     worst_entry: jax.Array
     got: jax.Array
     expected: jax.Array
@@ -79,10 +80,15 @@ def _judge(
         raise WrongResult(
             f"output {index} at {place} is {finding.got:.6g}, not {finding.expected:.6g}"
         )
-    for where, share in (("in a row", finding.row_share), ("overall", finding.overall_share)):
+    shares = {
+        "in a row": finding.row_share,
+        "overall": finding.overall_share,
+        "in its magnitude": finding.gain_share,
+    }
+    for where, share in shares.items():
         if share > 1:
             raise WrongResult(f"output {index} has {share:.2f} times the allowed error {where}")
-    return float(max(finding.entry_share, finding.row_share, finding.overall_share))
+    return float(max(finding.entry_share, *shares.values()))
 
 
 def _starts(length: int, step: int) -> list[int]:
@@ -174,6 +180,11 @@ def _compare(got: jax.Array, exact: jax.Array, honest: jax.Array, floor: float) 
     fair_error = jnp.maximum(abs(honest - exact) - underflow, 0)
     scale = rms(exact)
 
+    def gain_error(x: jax.Array) -> jax.Array:
+        """The part of the error that follows the reference. Rounding noise averages out of it."""
+        beyond = jnp.sign(x - exact) * jnp.maximum(abs(x - exact) - underflow, 0)
+        return abs(jnp.mean(jnp.where(scale > 0, beyond / scale * exact / scale, 0)))
+
     noise = share(jnp.maximum(fair_error - relative * abs(exact), 0), scale).max()
     # An exp or a gate magnifies a matmul's rounding in proportion to the entry, not to its row.
     stretch = jnp.where(abs(exact) >= scale, share(fair_error, abs(exact)), 0).max()
@@ -186,6 +197,7 @@ def _compare(got: jax.Array, exact: jax.Array, honest: jax.Array, floor: float) 
         entry_share=entries[worst],
         row_share=share(rows.max(), base + 2 * fair_rows.max()),
         overall_share=share(rms(rows.ravel()), base + 2 * rms(fair_rows.ravel()))[0],
+        gain_share=share(gain_error(got), relative + floor + 2 * gain_error(honest)),
         worst_entry=worst,
         got=got.ravel()[worst],
         expected=exact.ravel()[worst],
