@@ -12,7 +12,7 @@ import pytest
 from jax.experimental import pallas as pl
 
 from fake_gpu import FakeGpu
-from harness import H100, case, needs, problem, run_here, run_one
+from harness import H100, SUITE, case, needs, problem, run_here, run_one
 from pallasbench import Operand, Unsupported, packages
 from pallasbench.measure.machine import Machine
 from pallasbench.measure.timers import CuptiTimer, HostTimer
@@ -176,3 +176,21 @@ def test_a_gpu_result_carries_its_conditions(monkeypatch):
     assert result.roofline_share == pytest.approx(result.gbps / 3350)
     assert (result.throttle_reasons, result.throttled_share) == (["power cap"], 1)
     assert result.sm_clock_mhz == 1755
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "f32"])
+def test_an_fp8_matmul_is_told_its_dtype_and_held_against_the_fp8_peak(dtype, monkeypatch):
+    gpu, small = FakeGpu(), problem("L1/matmul_fp8", dtype)
+    monkeypatch.setitem(sys.modules, "cupti", SimpleNamespace(cupti=gpu))
+    costly = replace(small, task=replace(small.task, flops=lambda **_: 1979 * 10**8))
+    matmul = jax.jit(
+        SUITE.implementations[small.task.name, "xla"].function, static_argnames="dtype"
+    )
+
+    def timed_matmul(*arrays, dtype):
+        gpu.work(200)
+        return matmul(*arrays, dtype=dtype)
+
+    machine = Machine(H100, CuptiTimer(gpu), gpu)
+    result = run_one(case(costly, timed_matmul, runtime=Eager()), machine=machine)
+    assert result.roofline_share == pytest.approx(0.5)

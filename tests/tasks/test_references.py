@@ -1,115 +1,213 @@
-"""The tasks themselves: a reference that shared a kernel's mistake would hide it."""
+"""The references: one that shared a kernel's mistake would hide it."""
+
+import functools
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.signal
+import scipy.spatial
 import scipy.special
 
 from harness import SUITE, needs, problem
-from pallasbench import Operand, Task, packages
+from pallasbench import packages
 from pallasbench.errors import WrongResult
-from pallasbench.measure import checker, inputs
-from pallasbench.measure.runner import CPU_MAX_BYTES
-from pallasbench.task import Problem
-from pallasbench.tasks.attention import attention, attention_flops
+from pallasbench.measure import inputs
+from pallasbench.tasks.attention import attention
+from references import answers, check_rounded
+
+every_task = pytest.mark.parametrize("task", SUITE.tasks)
 
 
-def independent_references():
+def _rope(x, cos, sin):
+    half = x.shape[-1] // 2
+    turned = (x[..., :half] + 1j * x[..., half:]) * (cos + 1j * sin)[:, None]
+    return np.concatenate([turned.real, turned.imag], axis=-1)
+
+
+def _grouped_matmul(x, w, sizes):
+    groups = np.split(x, np.cumsum(sizes)[:-1])
+    return np.concatenate([rows @ weights for rows, weights in zip(groups, w, strict=True)])
+
+
+def _triangle_update(pairs, mask):
+    by_channel = [np.linalg.matrix_power(plane * mask, 2) for plane in np.moveaxis(pairs, -1, 0)]
+    return pairs + np.stack(by_channel, axis=-1)
+
+
+IN_NUMPY = {
+    "L1/sigmoid": scipy.special.expit,
+    "L1/tanh": np.tanh,
+    "L1/exp": np.exp,
+    "L1/log": np.log,
+    "L1/rsqrt": lambda x: x**-0.5,
+    "L1/clamp": lambda x: np.where(abs(x) > 1, np.sign(x), x),
+    "L1/add": np.add,
+    "L1/multiply": np.multiply,
+    "L1/outer_product": np.multiply.outer,
+    "L1/rope": _rope,
+    "L1/softmax": lambda x: scipy.special.softmax(x, -1),
+    "L1/log_softmax": lambda x: scipy.special.log_softmax(x, -1),
+    "L1/reduce_sum": lambda x: np.sum(x, -1),
+    "L1/reduce_max": lambda x: np.max(x, -1),
+    "L1/reduce_mean": lambda x: np.mean(x, -1),
+    "L1/embedding_lookup": lambda table, ids: np.take(table, ids, axis=0),
+    "L1/one_hot": lambda ids: np.eye(1024)[ids],
+    "L1/nucleotide_onehot": lambda ids: np.eye(4)[ids],
+    "L1/matmul": np.matmul,
+    "L1/batched_matmul": np.matmul,
+    "L1/matmul_fp8": lambda a, b, a_scale, b_scale: np.inner(a * a_scale, b * b_scale),
+    "L2/pwm_scan": lambda dna, pwm: scipy.signal.correlate2d(dna, pwm.T, "valid")[:, 0],
+    "L2/grouped_matmul": _grouped_matmul,
+    "L2/pairwise_distance": lambda x: scipy.spatial.distance.cdist(x, x),
+    "L3/triangle_update": _triangle_update,
+}
+
+
+@functools.cache
+def in_torch():
     import torch
     from torch.nn import functional
 
-    def gelu(x):
-        return functional.gelu(x, approximate="tanh")
+    silu, gelu = functional.silu, functools.partial(functional.gelu, approximate="tanh")
 
     def rmsnorm(x, scale):
         return functional.rms_norm(x, scale.shape, scale, eps=1e-5)
+
+    def layernorm(x, scale, bias):
+        return functional.layer_norm(x, scale.shape, scale, bias, eps=1e-5)
+
+    def cross_entropy(logits, labels):
+        labels = labels if labels.is_floating_point() else labels.long()
+        return functional.cross_entropy(logits, labels, reduction="none")
+
+    def gradients(function, dy, *primals):
+        return torch.autograd.grad(function(*(x.requires_grad_() for x in primals)), primals, dy)
 
     def sdpa(*qkv):
         heads_first = (x.transpose(1, 2) for x in qkv)
         return functional.scaled_dot_product_attention(*heads_first).transpose(1, 2)
 
+    def qk_softmax(q, k):
+        identity = torch.eye(k.shape[1], dtype=k.dtype).expand(len(k), -1, -1)
+        return functional.scaled_dot_product_attention(q, k, identity)
+
+    def self_attention(x, wq, wk, wv, wo, causal=False):
+        _, length, hidden = x.shape
+        layer = torch.nn.MultiheadAttention(hidden, len(wo), bias=False, batch_first=True)
+        layer.in_proj_weight.data = torch.cat([w.flatten(1).T for w in (wq, wk, wv)])
+        layer.out_proj.weight.data = wo.flatten(0, 1).T
+        future = torch.ones(length, length, dtype=torch.bool).triu(1) if causal else None
+        return layer(x, x, x, attn_mask=future)[0]
+
+    def mlp(x, gate, up, down):
+        return (silu(x @ gate) * (x @ up)) @ down
+
+    def block(x, first_scale, wq, wk, wv, wo, second_scale, *weights):
+        x = x + self_attention(rmsnorm(x, first_scale), wq, wk, wv, wo, causal=True)
+        return x + mlp(rmsnorm(x, second_scale), *weights)
+
     return {
+        "L1/relu": functional.relu,
         "L1/gelu": gelu,
-        "L1/add": torch.add,
-        "L1/softmax": lambda x: torch.softmax(x, -1),
+        "L1/silu": silu,
+        "L1/softmax_backward": lambda dy, y: gradients(lambda x: x.softmax(-1), dy, y.log()),
         "L1/rmsnorm": rmsnorm,
-        "L1/matmul": torch.matmul,
-        "L2/rmsnorm_residual": lambda x, scale, residual: rmsnorm(x, scale) + residual,
+        "L1/layernorm": layernorm,
+        "L1/rmsnorm_backward": lambda dy, x, scale, _: gradients(rmsnorm, dy, x, scale),
+        "L1/layernorm_backward": lambda dy, x, scale, *_: gradients(
+            layernorm, dy, x, scale, torch.zeros_like(scale)
+        ),
+        "L1/cosine_sim": functional.cosine_similarity,
+        "L1/mse_loss": lambda x, y: torch.stack(list(map(functional.mse_loss, x, y))),
+        "L1/cross_entropy": cross_entropy,
+        "L2/sigmoid_bce": functools.partial(
+            functional.binary_cross_entropy_with_logits, reduction="none"
+        ),
+        "L2/rmsnorm_residual": lambda x, scale, r: rmsnorm(x, scale) + r,
+        "L2/layernorm_residual": lambda x, scale, bias, r: layernorm(x, scale, bias) + r,
+        "L2/add_rmsnorm": lambda x, r, scale: (rmsnorm(x + r, scale), x + r),
+        "L2/fused_softmax_cross_entropy": cross_entropy,
+        "L2/fused_softmax_cross_entropy_backward": lambda dloss, logits, labels, _: gradients(
+            lambda x: cross_entropy(x, labels), dloss, logits
+        ),
+        "L2/matmul_relu": lambda x, w: functional.relu(x @ w),
         "L2/matmul_gelu": lambda x, w: gelu(x @ w),
+        "L2/matmul_silu": lambda x, w: silu(x @ w),
+        "L2/linear_bias_relu": lambda x, w, b: functional.relu(functional.linear(x, w.T, b)),
+        "L2/swiglu": lambda x, gate, up: silu(x @ gate) * (x @ up),
+        "L2/geglu": lambda x, gate, up: gelu(x @ gate) * (x @ up),
+        "L2/qk_softmax": qk_softmax,
         "L3/flash_attention": sdpa,
+        "L3/multi_head_attention": self_attention,
+        "L3/gated_mlp": mlp,
+        "L3/transformer_block": block,
     }
 
 
-@needs(packages.TORCH)
-@pytest.mark.parametrize("task", SUITE.tasks)
-def test_the_reference_agrees_with_torch(task):
+def independent(task, arrays):
+    if task in IN_NUMPY:
+        return [IN_NUMPY[task](*arrays)]
     import torch
 
-    arrays = [np.array(x, np.float64) for x in inputs.draw(problem(task), 1)]
+    outputs = in_torch()[task](*map(torch.tensor, arrays))
+    return [out.detach().numpy() for out in jax.tree.leaves(outputs)]
+
+
+@pytest.mark.parametrize(
+    "task",
+    [pytest.param(t, marks=() if t in IN_NUMPY else needs(packages.TORCH)) for t in SUITE.tasks],
+)
+def test_the_reference_agrees_with_an_independent_one(task):
+    operands, arrays = SUITE.tasks[task].inputs, []
+    drawn = inputs.draw(problem(task), 1)
     with jax.enable_x64(True):
-        ours = SUITE.tasks[task].reference(*map(jnp.asarray, arrays))
-    theirs = independent_references()[task](*map(torch.from_numpy, arrays))
-    np.testing.assert_allclose(ours, theirs.numpy(), rtol=1e-10, atol=1e-13)
+        # Autograd sees no saved statistic, so these are made again without their rounding.
+        for operand, x in zip(operands, map(np.array, drawn), strict=True):
+            x = np.array(jax.jit(operand.saved)(*arrays)) if operand.saved else x
+            arrays.append(x if x.dtype == np.int32 else x.astype(np.float64))
+        if task == "L1/softmax_backward":
+            arrays[1] /= arrays[1].sum(-1, keepdims=True)
+        ours = jax.tree.leaves(jax.jit(SUITE.tasks[task].reference)(*arrays))
+    for our, their in zip(ours, independent(task, arrays), strict=True):
+        assert our.shape == their.shape
+        np.testing.assert_allclose(our, their, rtol=1e-10, atol=1e-12 * abs(their).max())
+
+
+def test_sigmoid_bce_at_a_known_point():
+    assert SUITE.tasks["L2/sigmoid_bce"].reference(2.0, 1.0) == pytest.approx(0.127, abs=5e-4)
 
 
 def test_the_causal_mask_is_aligned_to_the_last_row():
     q, k, v = (np.random.default_rng(n).normal(size=(1, n, 1, 4)) for n in (2, 5, 5))
-    out = attention(q, k, v, causal=True)
+    out = np.array(jax.jit(functools.partial(attention, causal=True))(q, k, v))
     for row, visible in enumerate((4, 5)):
         weights = scipy.special.softmax(k[0, :visible, 0] @ q[0, row, 0] / 2)
         np.testing.assert_allclose(out[0, row, 0], weights @ v[0, :visible, 0], atol=1e-5)
 
 
-@pytest.mark.parametrize("task", SUITE.tasks)
-def test_changing_any_one_input_changes_the_reference(task):
+@every_task
+def test_changing_any_one_input_fails_the_check(task):
     small = problem(task)
     ours, others = inputs.draw(small, 1), inputs.draw(small, 2)
+    check_rounded(small, ours, answers(small, ours))
     for index in range(len(ours)):
-        mixed = [x.astype("float32") for x in (*ours[:index], others[index], *ours[index + 1 :])]
+        mixed = [*ours[:index], others[index], *ours[index + 1 :]]
         with pytest.raises(WrongResult):
-            checker.check(small, ours, [small.task.reference(*mixed).astype("bfloat16")])
+            check_rounded(small, ours, answers(small, mixed))
 
 
 @pytest.mark.parametrize("eps", [0, 1e-6])
-def test_the_inputs_show_a_wrong_eps(eps):
-    small = problem("L1/rmsnorm", rows=64)
-    x, scale = arrays = inputs.draw(small, 1)
-    x = x.astype("float32")
-    out = x / jnp.sqrt((x * x).mean(-1, keepdims=True) + eps) * scale
+@pytest.mark.parametrize("task", ["L1/rmsnorm", "L1/layernorm"])
+def test_the_inputs_show_a_wrong_eps(task, eps):
+    small = problem(task)
+    arrays = inputs.draw(small, 1)
+    x, scale, *bias = (np.array(x, np.float32) for x in arrays)
+    x -= x.mean(-1, keepdims=True) if bias else 0
+
+    def normalised(eps):
+        return [x / np.sqrt((x * x).mean(-1, keepdims=True) + eps) * scale + sum(bias)]
+
+    check_rounded(small, arrays, normalised(1e-5))
     with pytest.raises(WrongResult):
-        checker.check(small, arrays, [out.astype("bfloat16")])
-
-
-@pytest.mark.parametrize(("queries", "keys"), [(64, 64), (16, 256), (256, 16), (1, 100)])
-def test_causal_flops_agree_with_a_counted_mask(queries, keys):
-    pairs = np.tri(queries, keys, keys - queries).sum() - min(queries, keys) / 2
-    assert attention_flops(2, queries, keys, 3, 8, causal=True) == 2 * 3 * pairs * 4 * 8
-
-
-def test_attention_flops_match_flashattention():
-    assert attention_flops(8, 4096, 4096, 16, 128) / 1e12 == pytest.approx(1.0995, abs=1e-4)
-
-
-def test_costs_of_a_matmul():
-    large = Problem(SUITE.tasks["L1/matmul"], "LARGE", "bf16")
-    assert (large.flops, large.traffic_bytes) == (2 * 8192**3, 3 * 2 * 8192**2)
-
-
-@pytest.mark.parametrize("task", SUITE.tasks.values(), ids=SUITE.tasks)
-def test_sizes_grow_and_medium_overflows_l2(task):
-    small, medium, large = (Problem(task, size, "bf16") for size in ("SMALL", "MEDIUM", "LARGE"))
-    assert small.traffic_bytes < CPU_MAX_BYTES < medium.traffic_bytes
-    assert small.flops < medium.flops < large.flops
-    assert jax.eval_shape(task.reference, *large.inputs).shape == large.outputs[0].shape
-
-
-@pytest.mark.parametrize(
-    ("name", "axes", "message"), [("softmax", "n", "look like"), ("L1/x", "n m", "no length for m")]
-)
-def test_a_malformed_task_is_refused(name, axes, message):
-    operands = {"inputs": (Operand(axes),), "outputs": ()}
-    with pytest.raises(ValueError, match=message):
-        Task(
-            name=name, category="", reference=abs, sizes={"SMALL": {"n": 1}}, flops=int, **operands
-        )
+        check_rounded(small, arrays, normalised(eps))
