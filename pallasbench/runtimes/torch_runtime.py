@@ -33,6 +33,8 @@ class TorchRuntime:
         torch.backends.cudnn.allow_tf32 = False  # Off by default for matmuls only.
         torch.backends.cudnn.benchmark = True  # The first call times each convolution algorithm.
         torch.cuda.empty_cache()  # JAX cannot use what torch has kept from earlier tasks.
+        if not on_gpu:  # On a busy machine, OpenMP's spinning makes each operation take 10 ms.
+            torch.set_num_threads(1)
 
         def call(*tensors: Any) -> Any:
             outputs = function(*tensors)

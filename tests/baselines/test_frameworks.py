@@ -1,0 +1,203 @@
+"""xla, torch and torch_compile: right on every task, and on a GPU's fast paths."""
+
+import functools
+import re
+from dataclasses import replace
+
+import jax
+import numpy as np
+import pytest
+from jax.experimental import topologies
+
+from harness import SUITE, case, needs, problem, run_one
+from pallasbench import packages
+from pallasbench.implementation import Case
+from pallasbench.measure import checker, inputs
+from pallasbench.runtimes.torch_runtime import TORCH_COMPILE
+from pallasbench.task import DTYPES, Problem
+from pallasbench.toolchain import deviceless
+from pallasbench.toolchain.gpus import GPUS, Mode, Target
+
+CPU = Target(Mode.CPU, GPUS["h100"])
+FRAMEWORKS = ("xla", "torch", "torch_compile")
+
+
+def worst_share(small, impl, seeds):
+    implementation = SUITE.implementations[small.task.name, impl]
+    function = functools.partial(implementation.function, **small.keywords)
+    program, shares = implementation.runtime.prepare(function, small.inputs, CPU), []
+    for seed in seeds:
+        arguments = [program.from_jax(x) for x in inputs.draw(small, seed)]
+        outputs = jax.tree.leaves(program.call(*arguments))
+        # A strided view would leave its copy to `to_jax`, which is not timed.
+        assert impl == "xla" or all(out.is_contiguous() for out in outputs)
+        arrays = inputs.draw(small, seed)
+        inputs.require_intact([program.to_jax(x) for x in arguments], arrays)
+        shares.append(checker.check(small, arrays, [program.to_jax(out) for out in outputs]))
+    return max(shares)
+
+
+@needs(packages.TORCH)
+@pytest.mark.parametrize("task", SUITE.tasks)
+def test_every_framework_is_right(task):
+    for impl in FRAMEWORKS:
+        assert worst_share(problem(task), impl, [0]) < 0.9, impl
+
+
+@pytest.mark.matrix
+@needs(packages.TORCH)
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("task", SUITE.tasks)
+def test_no_seed_or_dtype_brings_a_framework_near_failing(task, dtype):
+    small = problem(task, dtype)
+    seeds = range(1, 4 if small.flops > 10**7 else 13)
+    for impl in FRAMEWORKS:
+        unsupported = SUITE.implementations[task, impl].unsupported
+        if not (unsupported and unsupported(small, CPU)):
+            assert worst_share(small, impl, seeds) < 0.9, impl
+
+
+def test_xla_takes_empty_and_lopsided_groups():
+    small = problem("L2/grouped_matmul")
+    x, w, _ = inputs.draw(small, 0)
+    grouped = jax.jit(SUITE.implementations[small.task.name, "xla"].function)
+    for sizes in ([384, 0, 0], [0, 0, 384], [1, 382, 1], [65, 0, 319], [129, 129, 126]):
+        arrays = [x, w, np.int32(sizes)]
+        assert checker.check(small, arrays, [grouped(*arrays)]) < 0.5
+
+
+@needs(packages.TORCH)
+def test_with_no_gpu_eager_torch_is_timed_and_compiled_torch_is_not():
+    small = problem("L1/matmul_fp8")
+    eager, compiled = (
+        run_one(Case(small, SUITE.implementations[small.task.name, impl]))
+        for impl in ("torch", "torch_compile")
+    )
+    assert (eager.timed, eager.device) == (True, "cpu")
+    assert (compiled.status, compiled.evidence, compiled.median_us) == ("ok", "interpreted", None)
+
+
+@needs(packages.TORCH)
+def test_torch_compile_never_falls_back_to_eager():
+    import torch
+
+    def in_two_graphs(x, y):
+        torch._dynamo.graph_break()
+        return x + y
+
+    small = problem("L1/add")
+    assert run_one(case(small, in_two_graphs, runtime=TORCH_COMPILE)).status == "error"
+    with torch.compiler.set_stance("force_eager"):
+        result = run_one(case(small, torch.add, runtime=TORCH_COMPILE))
+    assert result.status == "unsupported"
+    assert "switched off" in result.reason
+
+
+def ops_on_a_gpu(task, impl):
+    """The aten operations that run at LARGE, by torch's own account of a CUDA tensor."""
+    import torch
+    from torch._subclasses.fake_tensor import FakeTensorMode
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    from pallasbench_baselines import torch_eager
+
+    class Recording(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            if op.namespace == "aten" and not op.is_view:
+                ops.append(op.overloadpacket.__name__)
+            return op(*args, **kwargs or {})
+
+    def dtype_of(spec):
+        return getattr(torch, spec.dtype.name)
+
+    ops, large = [], Problem(SUITE.tasks[task], "LARGE", "bf16")
+    torch_eager._no_bias.cache_clear()  # A fake tensor belongs to the mode that made it.
+    with FakeTensorMode():
+        tensors = [torch.empty(x.shape, dtype=dtype_of(x), device="cuda") for x in large.inputs]
+        with Recording():
+            outputs = SUITE.implementations[task, impl].function(*tensors, **large.keywords)
+    got = [(tuple(out.shape), out.dtype) for out in jax.tree.leaves(outputs)]
+    assert got == [(spec.shape, dtype_of(spec)) for spec in large.outputs]
+    return ops
+
+
+FUSED_ON_A_GPU = {
+    "L1/rmsnorm": ["_fused_rms_norm"],
+    "L1/layernorm": ["native_layer_norm"],
+    "L1/rmsnorm_backward": ["_fused_rms_norm_backward"],
+    "L1/layernorm_backward": ["native_layer_norm_backward"],
+    "L1/matmul_fp8": ["_scaled_mm"],
+    "L2/add_rmsnorm": ["add", "_fused_rms_norm"],
+    "L2/pwm_scan": ["convolution"],
+    "L2/matmul_gelu": ["zeros", "_addmm_activation"],  # The zeros are kept for later calls.
+    "L2/linear_bias_relu": ["_addmm_activation"],
+    "L2/grouped_matmul": ["cumsum", "_grouped_mm"],
+}
+
+
+@needs(packages.TORCH)
+@pytest.mark.parametrize(
+    "task",
+    [pytest.param(t, marks=() if t in FUSED_ON_A_GPU else pytest.mark.matrix) for t in SUITE.tasks],
+)
+def test_torch_accepts_cuda_tensors_at_large(task):
+    assert ops_on_a_gpu(task, "torch_compile")
+    eager = ops_on_a_gpu(task, "torch")
+    assert eager == FUSED_ON_A_GPU.get(task, eager)
+
+
+@functools.cache
+def h100_with_cuda_13():
+    """XLA calls cuBLASLt's fp8 matmul only when it is told of a CUDA runtime that has one."""
+    describe, gpu = topologies.get_topology_desc, replace(GPUS["h100"], model="H100 with CUDA 13")
+
+    def with_runtime(target_config, **rest):
+        return describe(target_config=f"{target_config} runtime_version {{ major: 13 }}", **rest)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(topologies, "get_topology_desc", with_runtime)
+        deviceless.place([], gpu)
+    return gpu
+
+
+@needs(packages.CUDA_PLUGIN)
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("task", "signs"),
+    [
+        ("L1/matmul_fp8", ["__cublas$lt$matmul$f8", '["HIGHEST","HIGHEST"]']),
+        ("L2/matmul_gelu", ["__cublas$lt$matmul", '"epilogue":"GELU"']),
+    ],
+)
+def test_xla_makes_one_cublaslt_call_and_nothing_else(task, signs, dtype):
+    large, xla = Problem(SUITE.tasks[task], "LARGE", dtype), SUITE.implementations[task, "xla"]
+    function = functools.partial(xla.function, **large.keywords)
+    executable, _ = xla.runtime.build(function, deviceless.place(large.inputs, h100_with_cuda_13()))
+    (work,) = re.findall(r" (?:fusion|custom-call)\(.*", executable.as_text())
+    assert all(sign in work for sign in signs)
+
+
+@pytest.mark.matrix
+@needs(packages.CUDA_PLUGIN)
+@pytest.mark.parametrize(
+    ("task", "passes"),
+    [
+        *((f"L1/{name}", 1) for name in ("gelu", "rope", "softmax", "layernorm", "cosine_sim")),
+        ("L1/cross_entropy", 2),
+        ("L2/layernorm_residual", 1),
+        ("L2/add_rmsnorm", 2),
+        ("L2/pwm_scan", 1),
+        ("L2/linear_bias_relu", 1),
+        ("L2/pairwise_distance", 3),  # The squares, the matmul, and the diagonal in place.
+        ("L3/flash_attention", 3),
+        ("L3/triangle_update", 3),
+    ],
+)
+def test_xla_makes_no_needless_pass(task, passes):
+    specs = deviceless.place(Problem(SUITE.tasks[task], "LARGE", "bf16").inputs, GPUS["h100"])
+    hlo = jax.jit(SUITE.implementations[task, "xla"].function).lower(*specs).compile().as_text()
+    entry = hlo[hlo.index("\nENTRY") :]
+    shapes = re.findall(r"%(\S+) = \w+\[([\d,]+)\]", entry)
+    large = {name for name, shape in shapes if np.prod(np.int64(shape.split(","))) >= 10**7}
+    kernels = [line for line in entry.splitlines() if re.search(r" (fusion|custom-call)\(", line)]
+    assert sum(bool(large & set(re.findall(r"%([\w.-]+)", line))) for line in kernels) == passes
