@@ -1,0 +1,171 @@
+"""docs/catalogue.md: every task, and what the records show of each implementation on each GPU."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from pallasbench.results.record import Evidence, Result, Run, Status
+
+SIZES = ("SMALL", "MEDIUM", "LARGE")
+DTYPE = "bf16"
+
+# With no GPU these run a GPU's own kernels, in an interpreter. All others run code for the CPU.
+_HAVE_INTERPRETERS = ("pallas", "triton")
+
+type _Record = tuple[str, Result]  # With the mode of its run.
+
+_INTRODUCTION = f"""\
+# Catalogue
+
+`scripts/catalogue_page.py` writes this page from the [records](#records) listed at its end. Do not
+edit it. Sums, means and norms are along the last axis, and `*` is elementwise.
+
+| Evidence, in {DTYPE} | Means |
+|---|---|
+| interpreted | That GPU's kernels were right in an interpreter on the CPU |
+| compiled | It was built for that GPU |
+| measured | It was checked and timed on that GPU |
+| none (CPU only) | It was right as CPU code, which says nothing of a GPU |
+| unsupported, wrong, error, timeout | See the numbered reason under the table |
+| - | There is no record |"""
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A task as the page shows it. `sizes` gives the length of every axis at each size."""
+
+    name: str
+    formula: str
+    sizes: Mapping[str, Mapping[str, int]]
+
+
+def render(entries: Sequence[Entry], runs: Sequence[Run]) -> str:
+    runs = sorted(runs, key=lambda run: run.environment.started)
+    # A later record of one case, made in the same way, takes the place of an earlier one.
+    latest = {
+        (run.environment.target, run.environment.mode, r.task, r.impl, r.size): r
+        for run in runs
+        for r in _current(run, entries)
+    }
+    by_gpu: defaultdict[str, list[_Record]] = defaultdict(list)
+    for (gpu, mode, *_), result in latest.items():
+        by_gpu[gpu].append((mode, result))
+    gpus = dict(sorted(by_gpu.items()))
+    sections = [
+        _INTRODUCTION,
+        task_section(entries),
+        *(_evidence_section(gpu, entries, records) for gpu, records in gpus.items()),
+        _resource_section(entries, gpus),
+        _record_section(entries, runs),
+    ]
+    return "\n\n".join(filter(None, sections)) + "\n"
+
+
+def task_section(entries: Sequence[Entry]) -> str:
+    def row(entry: Entry) -> list[str]:
+        axes = list(entry.sizes[SIZES[0]])
+        shapes = (" x ".join(str(entry.sizes[size][axis]) for axis in axes) for size in SIZES)
+        return [entry.name, f"`{entry.formula}`", ", ".join(axes), *shapes]
+
+    return "## Tasks\n\n" + _table(["Task", "Formula", "Axes", *SIZES], map(row, entries))
+
+
+def _current(run: Run, entries: Sequence[Entry]) -> list[Result]:
+    """A record of a task that has since changed its shape is no evidence for it."""
+    sizes = {entry.name: entry.sizes for entry in entries}
+    return [
+        result
+        for result in run.results
+        if result.dtype == DTYPE and sizes.get(result.task, {}).get(result.size) == result.shape
+    ]
+
+
+def _evidence_section(gpu: str, entries: Sequence[Entry], records: Sequence[_Record]) -> str:
+    cases: defaultdict[tuple[str, str], list[_Record]] = defaultdict(list)
+    for mode, result in records:
+        cases[result.task, result.impl].append((mode, result))
+    impls = [impl for _, impl in sorted({(r.baseline, r.impl) for _, r in records})]
+    reasons: dict[str, int] = {}
+
+    def cell(case: Sequence[_Record]) -> str:
+        reached = {_rung(result) for _, result in case}
+        parts: list[str] = [rung for rung in Evidence if rung in reached]
+        right = any(result.status == Status.OK for _, result in case)
+        if right and not parts:
+            parts.append("none (CPU only)")
+        for result in _setbacks(case):
+            number = reasons.setdefault(result.reason or "", len(reasons) + 1)
+            parts.append(f"{result.status}{f' at {result.size}' * right} ({number})")
+        return ", ".join(dict.fromkeys(parts)) or "-"
+
+    rows = [[entry.name, *(cell(cases[entry.name, impl]) for impl in impls)] for entry in entries]
+    notes = "\n".join(f"{number}. {reason}" for reason, number in reasons.items())
+    return f"## {gpu}\n\n{_table(['Task', *impls], rows)}\n\n{notes}".rstrip()
+
+
+def _rung(result: Result) -> Evidence | None:
+    if result.device == "cpu" and result.impl not in _HAVE_INTERPRETERS:
+        return None
+    return result.evidence
+
+
+def _setbacks(case: Sequence[_Record]) -> list[Result]:
+    """Every failure, and every refusal that is about the GPU and not about doing without one."""
+    right_in = {mode for mode, result in case if result.status == Status.OK}
+    # torch has nothing to compile and FA4 has no interpreter, yet both run on a GPU.
+    excused = {"cpu", "compile"} - right_in if right_in else set()
+    return [
+        result
+        for mode, result in case
+        if result.status != Status.OK
+        and (result.failed or result.impl in _HAVE_INTERPRETERS or mode not in excused)
+    ]
+
+
+def _resource_section(
+    entries: Sequence[Entry], gpus: Mapping[str, Sequence[_Record]]
+) -> str | None:
+    built = {
+        (result.size, result.task, gpu): result
+        for gpu, records in gpus.items()
+        for _, result in records
+        if result.impl == "pallas" and result.registers is not None
+    }
+    if not built:
+        return None
+    size = max((size for size, _, _ in built), key=SIZES.index)
+
+    def cell(result: Result | None) -> str:
+        if result is None:
+            return "-"
+        smem = "?" if result.smem_bytes is None else f"{result.smem_bytes / 1024:.3g}"
+        spills = f", spills {result.spill_bytes} B" if result.spill_bytes else ""
+        return f"{result.registers} / {smem}{spills}"
+
+    rows = ([e.name, *(cell(built.get((size, e.name, gpu))) for gpu in gpus)] for e in entries)
+    return (
+        "## Pallas resources\n\n"
+        f"Registers a thread / KiB of shared memory a block, at {size}: the most that any of a "
+        f"task's kernels takes.\n\n{_table(['Task', *gpus], rows)}"
+    )
+
+
+def _record_section(entries: Sequence[Entry], runs: Sequence[Run]) -> str:
+    def row(run: Run) -> list[str]:
+        where = run.environment
+        commit = (where.commit or "-")[:7] + ", with changes" * bool(where.dirty)
+        sizes = ", ".join(size for size in SIZES if any(r.size == size for r in run.results))
+        used = f"{len(_current(run, entries))} of {len(run.results)}"
+        jax = where.versions.get("jax", "-")
+        return [where.target, where.mode, sizes, used, jax, commit, where.started[:10]]
+
+    headers = ["GPU", "Mode", "Sizes", "Results used", "jax", "Commit", "Date"]
+    return (
+        f"## Records\n\nA result is used if it is in {DTYPE} and has the shape given above. Only "
+        f"the mode `gpu` ran on one.\n\n{_table(headers, sorted(map(row, runs)))}"
+    )
+
+
+def _table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = [f"| {' | '.join(row)} |" for row in (headers, *rows)]
+    return "\n".join([lines[0], "|---" * len(headers) + "|", *lines[1:]])
