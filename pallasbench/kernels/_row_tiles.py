@@ -6,7 +6,7 @@ or tile that slides back over its neighbour; the same block then stores the same
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -23,7 +23,8 @@ WARP_THREADS = 32
 THREADS_PER_ROW = (1, 2, 4, 8, 16, 32, 128)
 PIECE_ELEMENTS = 8  # A thread's share. With many more, ptxas widens too much to f32 at once.
 MAX_LENGTH = 2**31 - 1  # Rows and columns are counted in 32 bits; addresses have 64.
-COLUMN_SCRATCH_BYTES = 4 * WARPGROUP_THREADS * PIECE_ELEMENTS  # To sum a piece's rows in f32.
+SUMMED_VECTOR = 4  # The longest f32 vector that Mosaic GPU sums across warps.
+COLUMN_SCRATCH_BYTES = 4 * SUMMED_VECTOR * WARPGROUP_THREADS
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,9 @@ class Tile:
             width=threads * share,
             vector=min(share, aligned_vector(x.dtype, columns)),
         )
+
+    def for_column_sums(self) -> "Tile":
+        return self if self.alone else replace(self, vector=min(self.vector, SUMMED_VECTOR))
 
     @property
     def alone(self) -> bool:

@@ -14,15 +14,15 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallasbench.kernels._row_tiles import (
+    SUMMED_VECTOR,
     Tile,
     compiler_params,
     floor_power_of_2,
     for_own_tiles,
     widen,
 )
-from pallasbench.kernels._vectors import widest_vector
 
-STRIP_THREADS = 8
+STRIP_BYTES = 128
 THREAD_ELEMENTS = 32  # Of each matrix, in one step.
 
 
@@ -35,8 +35,8 @@ def column_sums(
 ) -> list[jax.Array]:
     """The sum over all rows of each of the `count` f32 values in `terms(*matrices, *per_row)`."""
     rows, columns = matrices[0].shape
-    threads = min(STRIP_THREADS, floor_power_of_2(columns))
-    tile = Tile.of(matrices[0], threads, widest_vector(matrices[0].dtype))
+    threads = min(STRIP_BYTES // (SUMMED_VECTOR * matrices[0].dtype.itemsize), floor_power_of_2(columns))
+    tile = Tile.of(matrices[0], threads, SUMMED_VECTOR)
     # The grid is small, so a thread takes several rows at once to hide the latency of its loads.
     depth = min(THREAD_ELEMENTS * threads // tile.width, floor_power_of_2(rows // tile.rows))
     tile = replace(tile, rows=tile.rows * depth)

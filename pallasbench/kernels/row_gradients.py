@@ -23,7 +23,6 @@ from pallasbench.kernels._folds import sums
 from pallasbench.kernels._row_tiles import (
     COLUMN_SCRATCH_BYTES,
     PIECE_ELEMENTS,
-    WARP_THREADS,
     Tile,
     as_matrices,
     as_per_row,
@@ -41,6 +40,7 @@ from pallasbench.kernels.rowwise import RowOp, rowwise
 KIB = 1024
 LOAD_REGISTERS = 128  # The most that a thread gives to dy and x.
 STATE_REGISTERS = 160  # The most that it gives to those and to column sums.
+MOST_SUMS = 192  # For a thread. With more it spills, wherever they are kept.
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,8 @@ class NormBackwardConfig:
         config = cls(threads, depth, 2, max(0, len(saved) - in_registers))
         # Two blocks fit on an SM whatever their registers, if their shared memory does.
         blocks = min(2, config.most_blocks_per_sm(x))
-        if blocks and loads <= LOAD_REGISTERS and not tile.has_spare_threads:
+        fits = blocks and loads <= LOAD_REGISTERS and share * len(saved) <= MOST_SUMS
+        if fits and not tile.has_spare_threads:
             return replace(config, blocks_per_sm=blocks)
         return cls(threads, 1, 1, 0, one_pass=False)
 
@@ -100,7 +101,8 @@ class NormBackwardConfig:
 
 def _tile(x: Any, threads: int) -> Tile:
     longer = x.shape[-1] % (2 * PIECE_ELEMENTS * WARPGROUP_THREADS) == 0  # Compiles sooner.
-    return Tile.of(x, threads, PIECE_ELEMENTS * (2 if longer and threads > WARP_THREADS else 1))
+    share = PIECE_ELEMENTS * (2 if longer and threads == WARPGROUP_THREADS else 1)
+    return Tile.of(x, threads, share).for_column_sums()
 
 
 def rmsnorm_backward(
