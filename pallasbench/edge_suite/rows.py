@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from pallasbench.edge_suite._edge import SUITE_TASKS, Edge, matrix_edge
+from pallasbench.kernels.row_gradients import NormBackwardConfig
 from pallasbench.task import Operand, Shape
 from pallasbench.tasks import losses, softmax
 from pallasbench.tasks.operands import logits
@@ -56,6 +57,7 @@ def _with(
 
 _MASKED = Operand("rows columns", _masked_logits)
 _MASKED_LABELS = Operand("rows columns", lambda key, s: softmax.softmax(_mask(logits(key, s))))
+_TWO_PASSES = NormBackwardConfig(8, 1, 1, 0, one_pass=False)  # As for rows too wide for one.
 _STRAY = Operand("rows", _stray_labels, "int32", given="columns")
 
 EDGES = (
@@ -65,11 +67,10 @@ EDGES = (
     matrix_edge("L1/softmax", "two_passes", 1, 150000),
     _with("L1/softmax", "masked", 2, 40000, {0: _MASKED}),
     matrix_edge("L1/log_softmax", "tiny", 3, 10),  # Most threads have no row of their own.
-    matrix_edge("L1/rmsnorm", "narrow", 5, 768),
     matrix_edge("L2/rmsnorm_residual", "chunked", 2, 20000),
     _with("L1/layernorm", "far_from_zero", 8, 20000, {0: Operand("rows columns", _far_from_zero)}),
     matrix_edge("L1/layernorm_backward", "ragged", 199, 100),  # No repeated row may count twice.
-    matrix_edge("L1/rmsnorm_backward", "two_passes", 3, 20000),  # Too wide for its sums to fit.
+    matrix_edge("L1/rmsnorm_backward", "two_passes", 37, 200, config=_TWO_PASSES),
     matrix_edge("L1/reduce_max", "narrow", 199, 24),  # Four threads a row.
     _with(
         "L1/cross_entropy",

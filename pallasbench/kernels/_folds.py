@@ -51,7 +51,7 @@ class Parts:
         if self.first_count is not None:
             terms[0] *= self.first_count
         total = self._merge(terms, jnp.add, jnp.sum, 0.0)
-        # A true division gives a constant row its exact mean; in a loop it would cost too much.
+        # A true division rounds only once, but in a loop it would cost too much.
         return total / self.count if self.across else total * (1 / self.count)  # type: ignore[no-any-return]
 
     def spread(self, result: jax.Array) -> jax.Array:

@@ -128,7 +128,7 @@ class Tile:
         return self.held(lax.broadcast_in_dim(shared, self.shape, (1,)))
 
     def store(self, ref: Any, row: Any, column: Any, piece: jax.Array) -> None:
-        store(self._window(ref, row, column), piece, self.layout)
+        _store(self._window(ref, row, column), piece, self.layout)
 
     def load_per_row(self, ref: Any, row: Any) -> jax.Array:
         if self.alone:
@@ -140,7 +140,7 @@ class Tile:
         if self.alone:
             ref[row] = per_row.astype(ref.dtype)
         else:
-            store(ref.at[pl.ds(row, self.rows)], per_row, self.layout.reduce(1))
+            _store(ref.at[pl.ds(row, self.rows)], per_row, self.layout.reduce(1))
 
     def without_rows(self, first: Any, piece: jax.Array) -> jax.Array:
         """`piece`, with zeros in its `first` rows."""
@@ -148,11 +148,12 @@ class Tile:
             return piece
         return jnp.where(self.spread(self.row_index()) >= first, piece, 0.0)
 
-    def store_column_sums(self, window: Any, piece: jax.Array) -> None:
-        if self.alone:
-            store(window, piece, self.layout)
+    def store_column_sums(self, ref: Any, row: Any, column: Any, piece: jax.Array) -> None:
+        if self.rows == 1:  # Mosaic GPU infers no layout for a sum along an axis of length 1.
+            self.store(ref, row, column, piece)
         else:
-            store(window, self.held(piece).sum(axis=0), self.layout.reduce(0))
+            window = ref.at[row, pl.ds(column, self.width)]
+            _store(window, self.held(piece).sum(axis=0), self.layout.reduce(0))
 
     def _window(self, ref: Any, row: Any, column: Any) -> Any:
         across = pl.ds(column, self.width)
@@ -161,7 +162,7 @@ class Tile:
         return ref.at[row if self.alone else pl.ds(row, self.rows), across]
 
 
-def store(ref: Any, value: jax.Array, layout: Any) -> None:
+def _store(ref: Any, value: jax.Array, layout: Any) -> None:
     value = plgpu.layout_cast(value.astype(ref.dtype), layout)
     if hasattr(plgpu, "store"):  # jax 0.12.1 refuses layouts that it thinks are slow, unless asked.
         plgpu.store(ref, value, optimized=False)
@@ -219,9 +220,9 @@ def floor_power_of_2(n: int) -> int:
 def matrix_shape(x: Any) -> tuple[int, int]:
     """Rows and columns, with all axes but the last taken as rows."""
     rows = math.prod(x.shape[:-1])
-    if not x.shape or not 0 < min(rows, x.shape[-1]) <= max(rows, x.shape[-1]) <= MAX_LENGTH:
+    if not (x.shape and 1 <= rows <= MAX_LENGTH and 2 <= x.shape[-1] <= MAX_LENGTH):
         raise Unsupported(
-            f"a row kernel needs 1 to 2^31 - 1 rows, and as many columns; got shape {x.shape}"
+            f"a row kernel needs 1 to 2^31 - 1 rows of 2 to 2^31 - 1 elements; got shape {x.shape}"
         )
     return rows, x.shape[-1]
 

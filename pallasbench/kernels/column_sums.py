@@ -56,14 +56,15 @@ def column_sums(
 
             totals = lax.fori_loop(0, steps, add, [tile.full(0.0)] * count)
             for ref, total in zip(refs[-count:], totals, strict=True):
-                tile.store_column_sums(ref.at[pl.ds(column, tile.width)], total)
+                tile.store_column_sums(ref, 0, column, total)
 
         for_own_tiles(lax.axis_index("block"), columns, tile.width, strip)
 
-    return plgpu.kernel(  # type: ignore[no-any-return]
+    outs = plgpu.kernel(
         column_sums_body,
-        out_type=[jax.ShapeDtypeStruct((columns,), dtype)] * count,
+        out_type=[jax.ShapeDtypeStruct((1, columns), dtype)] * count,
         grid=(columns // tile.width,),
         grid_names=("block",),
         compiler_params=compiler_params(sums_columns=True),
     )(*matrices, *per_row)
+    return [out.reshape(columns) for out in outs]

@@ -15,7 +15,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallasbench.errors import Unsupported
@@ -70,11 +69,11 @@ class NormBackwardConfig:
         tile = _tile(x, threads)
         share = len(tile.starts(0, columns)) * tile.width // threads
         loads = share * (1 if x.dtype.itemsize == 2 and tile.vector > 1 else 2)
-        depth = min(4, floor_power_of_2(max(1, 64 // loads)), floor_power_of_2(rows // tile.rows))
+        depth = min(2, floor_power_of_2(max(1, 64 // loads)), floor_power_of_2(rows // tile.rows))
         in_registers = max(0, STATE_REGISTERS - loads * depth) // share
         config = cls(threads, depth, 2, max(0, len(saved) - in_registers))
-        # Two blocks fit on an SM whatever their registers, if their shared memory does.
-        blocks = min(2, config.most_blocks_per_sm(x))
+        # Two blocks fit on an SM whatever their registers, and four if their rows are short.
+        blocks = min(2 if share > 16 else 4, config.most_blocks_per_sm(x))
         fits = blocks and loads <= LOAD_REGISTERS and share * len(saved) <= MOST_SUMS
         if fits and not tile.has_spare_threads:
             return replace(config, blocks_per_sm=blocks)
@@ -100,8 +99,8 @@ class NormBackwardConfig:
 
 
 def _tile(x: Any, threads: int) -> Tile:
-    longer = x.shape[-1] % (2 * PIECE_ELEMENTS * WARPGROUP_THREADS) == 0  # Compiles sooner.
-    share = PIECE_ELEMENTS * (2 if longer and threads == WARPGROUP_THREADS else 1)
+    longer = x.shape[-1] % (2 * PIECE_ELEMENTS * threads) == 0  # Fewer pieces compile sooner.
+    share = PIECE_ELEMENTS * (2 if longer else 1)
     return Tile.of(x, threads, share).for_column_sums()
 
 
@@ -136,13 +135,13 @@ def layernorm_backward(
     """The gradients of x, the scale and the bias. `mean` and `rstd` are the forward's, in f32."""
 
     def finish(dot: Any, total: Any, dy: Any, x: Any, scale: Any, mean: Any, rstd: Any) -> Any:
-        return ((dy * scale - total - (x - mean) * rstd * dot) * rstd,)
+        return ((dy * scale - total - (x - mean) * (rstd * rstd * dot)) * rstd,)
 
     def weights(dy: Any, x: Any, mean: Any, rstd: Any) -> Any:
-        return dy * ((x - mean) * rstd), dy
+        return dy * rstd * (x - mean), dy
 
     op = RowOp(
-        sums(lambda dy, x, scale, mean, rstd: (dy * scale * ((x - mean) * rstd), dy * scale), 2),
+        sums(lambda dy, x, scale, mean, rstd: (dy * scale * (x - mean), dy * scale), 2),
         settle=lambda *totals: tuple(total * (1 / x.shape[-1]) for total in totals),
         finish=finish,
         folded=3,
@@ -259,7 +258,7 @@ def _one_pass(
         _, held = lax.fori_loop(first, stop, apply, (loaded, held))
         for totals, at, slot in zip(held, starts, slots, strict=True):
             for ref, total in zip(partial_gmems, read(totals, slot), strict=True):
-                tile.store_column_sums(ref.at[block, pl.ds(at, tile.width)], total)
+                tile.store_column_sums(ref, block, at, total)
 
     slots_shape = (tile.rows, len(slots) * tile.width)
     return plgpu.kernel(  # type: ignore[no-any-return]

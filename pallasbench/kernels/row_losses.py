@@ -1,12 +1,13 @@
 """Cross-entropy from logits, for each row, and its gradient."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallasbench.errors import Unsupported
@@ -68,7 +69,7 @@ class LossBackwardConfig:
     def choose(cls, dloss: Any, logits: Any, *_: Any) -> "LossBackwardConfig":
         _, columns = matrix_shape(logits)
         threads = threads_per_row(columns)
-        whole_row = -(-columns // (threads * PIECE_ELEMENTS))
+        whole_row = pl.cdiv(columns, threads * PIECE_ELEMENTS)
         return cls(pieces=min(whole_row, 16 // logits.dtype.itemsize), threads=threads)
 
     @classmethod
@@ -77,7 +78,7 @@ class LossBackwardConfig:
         yield chosen
         for threads in thread_choices(columns, 128):
             for pieces in (1, 2, 4, 8):
-                config = replace(chosen, pieces=pieces, threads=threads)
+                config = cls(pieces, threads)
                 if config != chosen and pieces * threads * PIECE_ELEMENTS <= columns:
                     yield config
 
@@ -119,13 +120,13 @@ def fused_softmax_cross_entropy_backward(
             starts = [column + offset for offset in tile.starts(0, strip)]
             loaded = [tile.load(logits_gmem, row, at) for at in starts]
             dloss, label, lse = (tile.load_per_row(ref, row) for ref in per_row_gmems)
-            in_range = (label >= 0) & (label < columns)
-            gain = tile.spread(jnp.where(in_range, dloss.astype(jnp.float32), 0.0))
-            shift = tile.spread(jnp.where(in_range, lse, jnp.inf))
+            in_range = (tile.spread(label) >= 0) & (tile.spread(label) < columns)
+            gain, shift = tile.spread(dloss.astype(jnp.float32)), tile.spread(lse)
             for at, piece in zip(starts, loaded, strict=True):
                 p = jnp.exp(piece.astype(jnp.float32) - shift)
                 chosen = tile.column_index() == tile.spread(label - at)
-                tile.store(out_gmem, row, at, jnp.where(chosen, p - 1, p) * gain)
+                gradient = jnp.where(chosen, p - 1, p) * gain
+                tile.store(out_gmem, row, at, jnp.where(in_range, gradient, 0.0))
 
         def across(row: Any) -> None:
             for_own_tiles(lax.rem(block, strips), columns, strip, lambda at: apply(row, at))

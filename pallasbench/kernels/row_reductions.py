@@ -48,14 +48,15 @@ class ReductionConfig:
     @classmethod
     def candidates(cls, x: Any, *others: Any) -> Iterator["ReductionConfig"]:
         chosen, columns = cls.choose(x, *others), x.shape[-1]
-        yield chosen
+        found = [chosen]
         for threads in thread_choices(columns, 256):
-            for chunk in sorted({max(1024, share * threads) for share in (16, 32, 64, 128)}):
-                config = cls(chunk, threads)
+            for share in (16, 32, 64, 128):
+                chunk = max(1024, share * threads)
                 # Every chunk that is as long as the row gives the same kernel.
-                known = threads == chosen.threads and min(chunk, chosen.chunk) >= columns
-                if config != chosen and not known and chunk < max(2048, 2 * columns):
-                    yield config
+                found.append(cls(chunk if chunk < columns else max(chunk, chosen.chunk), threads))
+                if chunk >= columns:
+                    break
+        return iter(dict.fromkeys(found))
 
 
 def reduce_rows(

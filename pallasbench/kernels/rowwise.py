@@ -9,6 +9,7 @@ for cross-warp reductions, a race that its interpreter cannot see.
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -67,30 +68,29 @@ class RowConfig:
     @classmethod
     def choose(cls, x: Any, *others: Any) -> "RowConfig":
         _, columns = matrix_shape(x)
-        matrices = [x, *(other for other in others if other.shape == x.shape)]
         # A thread can hold 128 f32 values. Other operands and narrow accesses take registers too.
         packed = aligned_vector(x.dtype, columns) * x.dtype.itemsize >= 4
-        lean = x.dtype.itemsize == 2 and packed and len(matrices) == 1
+        lean = x.dtype.itemsize == 2 and packed and all(y.shape != x.shape for y in others)
         resident = 16384 if lean else 8192
         config = cls(resident, resident // 2, True, threads_per_row(columns))
-        return replace(config, park_in_smem=config.can_park(*matrices))
+        return replace(config, park_in_smem=config.can_park(x, *others))
 
     @classmethod
     def candidates(cls, x: Any, *others: Any) -> Iterator["RowConfig"]:
         chosen, columns = cls.choose(x, *others), x.shape[-1]
-        matrices = [x, *(other for other in others if other.shape == x.shape)]
-        if not chosen.chunks(columns):
-            yield from (replace(chosen, threads=t) for t in thread_choices(columns, 128))
+        alike = (replace(chosen, threads=t) for t in thread_choices(columns, 128))
+        found = [chosen, *(() if chosen.chunks(columns) else alike)]
         for resident in (2048, 4096, 8192, 16384):
             if resident < columns and resident <= chosen.resident:
                 for chunk in (resident // 2, resident):
                     config = cls(resident, chunk, park_in_smem=False)
-                    yield config
-                    if config.can_park(*matrices):
-                        yield replace(config, park_in_smem=True)
+                    found += [config, replace(config, park_in_smem=config.can_park(x, *others))]
+        return iter(dict.fromkeys(found))
 
     def can_park(self, x: Any, *others: Any) -> bool:
-        parked_bytes = self.chunks(x.shape[-1]) * self.chunk * x.dtype.itemsize * (1 + len(others))
+        """Whether the chunks fit: those of `x`, and of the matrices that directly follow it."""
+        matrices = 1 + len(list(itertools.takewhile(lambda y: y.shape == x.shape, others)))
+        parked_bytes = matrices * self.chunks(x.shape[-1]) * self.chunk * x.dtype.itemsize
         return bool(parked_bytes <= current_device().smem_bytes - SMEM_RESERVED_BYTES)
 
     def chunks(self, columns: int) -> int:
