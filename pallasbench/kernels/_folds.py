@@ -52,7 +52,7 @@ class Parts:
             terms[0] *= self.first_count
         total = self._merge(terms, jnp.add, jnp.sum, 0.0)
         # A true division rounds only once, but in a loop it would cost too much.
-        return total / self.count if self.across else total * (1 / self.count)  # type: ignore[no-any-return]
+        return total / self.count if self.across else total * (1 / self.count)
 
     def spread(self, result: jax.Array) -> jax.Array:
         """An earlier result, in the shape that a term needs."""

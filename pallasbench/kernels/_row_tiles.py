@@ -111,7 +111,7 @@ class Tile:
         return self.held(jnp.full(self.shape, value, jnp.float32))
 
     def held(self, piece: jax.Array) -> jax.Array:
-        return plgpu.layout_cast(piece, self.layout)  # type: ignore[no-any-return]
+        return plgpu.layout_cast(piece, self.layout)
 
     def spread(self, per_row: jax.Array) -> jax.Array:
         """A value for each row, made fit to combine with a piece."""
@@ -132,7 +132,7 @@ class Tile:
 
     def load_per_row(self, ref: Any, row: Any) -> jax.Array:
         if self.alone:
-            return ref[row]  # type: ignore[no-any-return]
+            return ref[row]
         window = ref.at[pl.ds(row, self.rows)]
         return plgpu.load(window, layout=self.layout.reduce(1), optimized=False)
 

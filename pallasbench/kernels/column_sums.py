@@ -35,7 +35,9 @@ def column_sums(
 ) -> list[jax.Array]:
     """The sum over all rows of each of the `count` f32 values in `terms(*matrices, *per_row)`."""
     rows, columns = matrices[0].shape
-    threads = min(STRIP_BYTES // (SUMMED_VECTOR * matrices[0].dtype.itemsize), floor_power_of_2(columns))
+    threads = min(
+        STRIP_BYTES // (SUMMED_VECTOR * matrices[0].dtype.itemsize), floor_power_of_2(columns)
+    )
     tile = Tile.of(matrices[0], threads, SUMMED_VECTOR)
     # The grid is small, so a thread takes several rows at once to hide the latency of its loads.
     depth = min(THREAD_ELEMENTS * threads // tile.width, floor_power_of_2(rows // tile.rows))

@@ -261,7 +261,7 @@ def _one_pass(
                 tile.store_column_sums(ref, block, at, total)
 
     slots_shape = (tile.rows, len(slots) * tile.width)
-    return plgpu.kernel(  # type: ignore[no-any-return]
+    return plgpu.kernel(
         norm_backward_body,
         out_type=[
             jax.ShapeDtypeStruct(x.shape, x.dtype),

@@ -67,7 +67,7 @@ class LossBackwardConfig:
 
     @classmethod
     def choose(cls, dloss: Any, logits: Any, *_: Any) -> "LossBackwardConfig":
-        _, columns = matrix_shape(logits)
+        columns = matrix_shape(logits)[1]
         threads = threads_per_row(columns)
         whole_row = pl.cdiv(columns, threads * PIECE_ELEMENTS)
         return cls(pieces=min(whole_row, 16 // logits.dtype.itemsize), threads=threads)
@@ -140,4 +140,4 @@ def fused_softmax_cross_entropy_backward(
         grid_names=("block",),
         compiler_params=compiler_params(),
     )(matrix, *per_row)
-    return out.reshape(logits.shape)  # type: ignore[no-any-return]
+    return out.reshape(logits.shape)

@@ -112,7 +112,7 @@ def reduce_rows(
         grid_names=("block",),
         compiler_params=compiler_params(),
     )(*operands, *([] if labels is None else [labels]))
-    return out.reshape(x.shape[:-1])  # type: ignore[no-any-return]
+    return out.reshape(x.shape[:-1])
 
 
 def _labelled(tile: Tile, x_gmem: Any, labels_gmem: Any, row: Any) -> tuple[jax.Array, jax.Array]:

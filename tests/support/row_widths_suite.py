@@ -1,24 +1,27 @@
-"""The row kernels at the widths where their strategy, or their need for registers, changes."""
+"""The row kernels at the shapes where their strategy, or their need for registers, changes."""
 
 from dataclasses import replace
 
 from pallasbench import suite
+from pallasbench.suite.rows import IMPLEMENTATIONS as ROW_KERNELS
 
-WIDTHS = (
-    768,  # Narrower than one 16-byte access a thread.
-    8191,  # The most that stays in registers, one element at a time.
-    16382,  # The most that stays in registers, at 4 bytes an access.
-    16384,
-    114_688,  # Chunks in shared memory, and the registers full as well.
-    2**20,  # Two passes.
-)
+KERNELS = {implementation.task: implementation for implementation in ROW_KERNELS}
+EVERY_KERNEL = [(1, 768), (199, 1000), (4096, 5120), (199, 50257), (1, 128256)]
+HUNGRIEST = {
+    "L1/log_softmax": [(4096, 16384), (4096, 16382)],  # The most that stays in registers.
+    "L1/softmax_backward": [(4096, 2047), (4096, 8191), (4096, 2**20)],
+    "L2/layernorm_residual": [(4096, 2047), (4096, 8191), (4096, 114_688)],
+    "L1/rmsnorm_backward": [(4096, 16384), (3, 10)],
+    "L1/layernorm_backward": [(4096, 768), (4096, 12288), (4096, 16384), (40, 3)],
+    "L1/cosine_sim": [(4096, 2047)],
+}
 
-_ROW_TASKS = [task for task in suite.TASKS if task.category in ("softmax", "normalization")]
-_KERNELS = {implementation.task: implementation for implementation in suite.IMPLEMENTATIONS}
-_PAIRS = [(task, f"{task.name}_{width}", width) for task in _ROW_TASKS for width in WIDTHS]
-
-TASKS = [
-    replace(task, name=name, sizes={"LARGE": {"rows": 4096, "columns": width}})
-    for task, name, width in _PAIRS
+_CASES = [
+    (task, f"{task.name}_{rows}x{columns}", {"rows": rows, "columns": columns})
+    for task in suite.TASKS
+    if task.name in KERNELS
+    for rows, columns in (*EVERY_KERNEL, *HUNGRIEST.get(task.name, ()))
 ]
-IMPLEMENTATIONS = [replace(_KERNELS[task.name], task=name) for task, name, _ in _PAIRS]
+
+TASKS = [replace(task, name=name, sizes={"LARGE": lengths}) for task, name, lengths in _CASES]
+IMPLEMENTATIONS = [replace(KERNELS[task.name], task=name) for task, name, _ in _CASES]
