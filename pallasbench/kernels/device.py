@@ -40,11 +40,6 @@ def current_device() -> Device:
     return Device(major, device.core_count, device.shared_memory_per_block_optin)
 
 
-def require_hopper(kernel: str) -> None:
-    if (major := current_device().major) != 9:
-        raise Unsupported(f"{kernel} needs wgmma (compute capability 9); this GPU has {major}")
-
-
 def require_dtype(kernel: str, allowed: tuple[str, ...], *arrays: jax.Array) -> None:
     found = sorted({jnp.dtype(x.dtype).name for x in arrays})
     if len(found) > 1 or found[0] not in allowed:

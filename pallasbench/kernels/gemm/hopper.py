@@ -92,15 +92,18 @@ def multiply(product: Product, config: MatmulConfig) -> jax.Array:
         def compute_tile(turn: jax.Array, tile: Tile) -> None:
             first_step, row = turn * k_steps, top(tile) + warpgroup * ROWS
             sums = sum_with_promotion(first_step) if gmem.fp8 else sum_steps(first_step, k_steps)
-            # The tensor cores are idle now, so all of these loads share one wait for memory.
-            extras = {
-                start: gmem.load_extras(row, tile.column + start, ROWS, plgpu.Layout.WGMMA)
-                for start in range(0, width, STRIP)
-            }
+
+            @functools.cache
+            def extras(start: int) -> list[jax.Array]:
+                return gmem.load_extras(row, tile.column + start, ROWS, plgpu.Layout.WGMMA)
 
             def strip(start: int) -> jax.Array:
-                return gmem.finish(tile, [x[:, start : start + STRIP] for x in sums], extras[start])
+                return gmem.finish(tile, [x[:, start : start + STRIP] for x in sums], extras(start))
 
+            # The tensor cores are idle now. Where registers allow, all loads share one wait.
+            if all(x is None or x.dtype.itemsize == 2 for x in gmem.extras):
+                for start in range(0, width, STRIP):
+                    extras(start)
             stores.store_by_tma(gmem, tile, row, width, strip, out_smem.at[warpgroup], out_gmem)
 
         @pl.when(warpgroup == CONSUMERS)
