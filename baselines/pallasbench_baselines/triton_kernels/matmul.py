@@ -55,6 +55,7 @@ def matmul(
     last = tiles if PROGRAMS else first + 1
     if GROUPED and not PROGRAMS and first >= tiles:  # The grid is large enough for any sizes.
         return
+    width: tl.constexpr = TILE_N // STRIPS
     step: tl.constexpr = PROGRAMS if PROGRAMS else 1
     # Given two products, Triton gives every warp all columns, and each then reads all of b. Where
     # pointers allow it, the gate and `up` are therefore loaded as one tile.
@@ -68,7 +69,9 @@ def matmul(
     for tile in tl.range(
         first, last, step, flatten=PROGRAMS > 0, warp_specialize=SPECIALIZE and PROGRAMS > 0
     ):
-        matrix, top, _, left = _locate(tile, p_ptr, STACK, M, N, TILE_M, TILE_N, BAND, GROUPED)
+        matrix, top, _, left = _locate(
+            tile, p_ptr, STACK, M, N, TILE_M, TILE_N, BAND, GROUPED, SPECIALIZE
+        )
         sums = tl.zeros((TILE_M, 2 * TILE_N if joined else TILE_N), tl.float32)
         ups = tl.zeros((TILE_M, TILE_N), tl.float32)
         for start in tl.range(0, K, TILE_K, warp_specialize=SPECIALIZE and PROGRAMS == 0):
@@ -83,17 +86,23 @@ def matmul(
             sums, ups = halves(sums)
 
         finished += step
-        place = _locate(finished, p_ptr, STACK, M, N, TILE_M, TILE_N, BAND, GROUPED)
+        matrix, top, bottom, left = _locate(
+            finished, p_ptr, STACK, M, N, TILE_M, TILE_N, BAND, GROUPED, SPECIALIZE
+        )
         sums_strips, ups_strips = _strips(sums, STRIPS), _strips(ups, STRIPS)
         for strip in tl.static_range(STRIPS):
-            column = place[3] + strip * (TILE_N // STRIPS)
-            values = ACTIVATION(EPILOGUE(sums_strips[strip], p_ptr, q_ptr, place[1], column, M, N))
+            column = left + strip * width
+            # A strip may lie wholly past the edge. Blackwell's pipeliner takes no branch here, so
+            # it reads the last strip's operands, and stores no row.
+            source = column if N % TILE_N == 0 else tl.minimum(column, (N - 1) // width * width)
+            values = ACTIVATION(EPILOGUE(sums_strips[strip], p_ptr, q_ptr, top, source, M, N))
             if GATED:
                 values *= ups_strips[strip]
-            if GROUPED:
-                store_rows(out, place[1], place[2], column, values, N)
+            if isinstance(out, tl.tensor) and (GROUPED or N % TILE_N != 0):
+                end = bottom if N % TILE_N == 0 else tl.where(column < N, bottom, 0)
+                store_rows(out, 0 if GROUPED else matrix, top, end, column, values, M, N)
             else:
-                store_tile(out, place[0], place[1], column, values, M, N)
+                store_tile(out, matrix, top, column, values, M, N)
 
 
 @triton.jit
@@ -125,18 +134,12 @@ def _locate(
     TILE_N: tl.constexpr,
     BAND: tl.constexpr,
     GROUPED: tl.constexpr,
+    UNROLLED: tl.constexpr,
 ):
     """A tile's matrix, first row, the row at which that matrix or group ends, and first column."""
     across: tl.constexpr = (N + TILE_N - 1) // TILE_N
     if GROUPED:
-        # In scalars, since Blackwell's loading warp can do nothing else.
-        matrix, start, rows, below, left_over = 0, 0, 0, 0, tile
-        for group in tl.static_range(STACK):
-            size, reached = tl.load(sizes_ptr + group), left_over >= 0
-            matrix, tile = tl.where(reached, group, matrix), tl.where(reached, left_over, tile)
-            start, rows = tl.where(reached, below, start), tl.where(reached, size, rows)
-            below += size
-            left_over -= tl.cdiv(size, TILE_M) * across
+        matrix, start, rows, tile = _find_group(tile, sizes_ptr, STACK, TILE_M, across, UNROLLED)
     else:
         each: tl.constexpr = (M + TILE_M - 1) // TILE_M * across
         matrix, start, rows = tile // each, 0, M
@@ -146,6 +149,33 @@ def _locate(
     height = tl.minimum((rows + TILE_M - 1) // TILE_M - band, BAND)
     top = start + (band + position % height) * TILE_M
     return matrix, top, tl.minimum(start + rows, M), position // height * TILE_N
+
+
+@triton.jit
+def _find_group(
+    tile,
+    sizes_ptr,
+    GROUPS: tl.constexpr,
+    TILE_M: tl.constexpr,
+    ACROSS: tl.constexpr,
+    UNROLLED: tl.constexpr,
+):
+    """A tile's group, that group's first row and its size, and the tile's number within it."""
+    if UNROLLED:  # Specialised warps take no `while`. Without them, this form spills.
+        group, start, rows, below, left_over = 0, 0, 0, 0, tile
+        for index in tl.static_range(GROUPS):
+            size, reached = tl.load(sizes_ptr + index), left_over >= 0
+            group, tile = tl.where(reached, index, group), tl.where(reached, left_over, tile)
+            start, rows = tl.where(reached, below, start), tl.where(reached, size, rows)
+            below += size
+            left_over -= tl.cdiv(size, TILE_M) * ACROSS
+    else:
+        group, start, rows = 0, 0, tl.load(sizes_ptr)
+        while tile >= tl.cdiv(rows, TILE_M) * ACROSS and group < GROUPS - 1:
+            tile -= tl.cdiv(rows, TILE_M) * ACROSS
+            group, start = group + 1, start + rows
+            rows = tl.load(sizes_ptr + group)
+    return group, start, rows, tile
 
 
 # Epilogues. Each takes a strip of f32 sums whose corner is at (top, left).

@@ -77,10 +77,10 @@ def store_tile(stack, matrix, top, left, values, ROWS: tl.constexpr, COLUMNS: tl
 
 
 @triton.jit
-def store_rows(ptr, top, bottom, left, values, COLUMNS: tl.constexpr):
+def store_rows(ptr, matrix, top, bottom, left, values, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
     """Stores those rows of a tile that lie above `bottom`."""
     ptrs, inside = _pointers(
-        ptr, 0, top, bottom, left, 0, COLUMNS, values.shape[0], values.shape[1]
+        ptr, matrix, top, bottom, left, ROWS, COLUMNS, values.shape[0], values.shape[1]
     )
     tl.store(ptrs, values, mask=inside)
 

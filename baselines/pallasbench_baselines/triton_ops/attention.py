@@ -35,8 +35,9 @@ class AttentionConfig:
             tiles = ((128, 128, 8, 3), (128, 128, 8, 2), (128, 64, 8, 3), (64, 64, 4, 3))
             return [*(cls(*tile, tma=True) for tile in tiles), cls(128, 64, 8, 3)]
         if major == 10:
+            widths = (64, 128) if causal else (128, 64)  # With a mask, the wider spills.
             return [
-                *(cls(128, k, 4, stages, True, True, 168) for k in (128, 64) for stages in (3, 2)),
+                *(cls(128, k, 4, stages, True, True, 168) for k in widths for stages in (3, 2)),
                 cls(128, 64, 4, 2, tma=True),
                 cls(128, 128, 8, 2, tma=True),
             ]

@@ -38,7 +38,7 @@ class MatmulConfig:
         k, major = 128 // a.dtype.itemsize, current_device().major  # A step is 128 bytes deep.
         if a.dtype.itemsize == 4:  # No tensor cores.
             sizes = ((128, 16, 128, 8), (128, 32, 128, 8), (128, 16, 64, 4), (64, 32, 64, 4))
-            return [cls(*tile, 8, warps, stages) for *tile, warps in sizes for stages in (3, 2)]
+            return [cls(m, k, n, 8, warps, stages) for m, k, n, warps in sizes for stages in (3, 2)]
         by_pointers = [
             cls(128, k, 256, 16, 8, 3),
             cls(256, k, 128, 8, 8, 3),
