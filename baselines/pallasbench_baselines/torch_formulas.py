@@ -120,8 +120,8 @@ def _qk_softmax(q: Tensor, k: Tensor) -> Tensor:
 
 def _attention(q: Tensor, k: Tensor, v: Tensor, causal: bool = False) -> Tensor:
     """The transposes are views: SDPA's kernels take strides, and lay the output out as q is."""
-    heads_first = (x.transpose(1, 2) for x in (q, k, v))
-    return functional.scaled_dot_product_attention(*heads_first, is_causal=causal).transpose(1, 2)
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    return functional.scaled_dot_product_attention(q, k, v, is_causal=causal).transpose(1, 2)
 
 
 def attended(x: Tensor, *projections: Tensor, causal: bool = False) -> Tensor:

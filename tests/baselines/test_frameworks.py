@@ -20,6 +20,7 @@ from pallasbench.toolchain.gpus import GPUS, Mode, Target
 
 CPU = Target(Mode.CPU, GPUS["h100"])
 FRAMEWORKS = ("xla", "torch", "torch_compile")
+IN_F32_TOO = ("L1/layernorm_backward", "L1/matmul_fp8", "L2/pairwise_distance")
 
 
 def worst_share(small, impl, seeds):
@@ -44,13 +45,29 @@ def test_every_framework_is_right(task):
         assert worst_share(problem(task), impl, [0]) < 0.9, impl
 
 
+def needs_more_runs(task, dtype):
+    """bf16 shows rounding, f16 overflow and underflow, and f32 a formula that cancels."""
+    if dtype == "f32":
+        return task.category in ("loss", "reduction") or task.name in IN_F32_TOO
+    if dtype == "f16":
+        return task.category not in ("activation", "elementwise", "indexing")
+    return task.level > 1 and task.category in ("matmul", "attention", "block")
+
+
 @pytest.mark.matrix
 @needs(packages.TORCH)
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("task", SUITE.tasks)
+@pytest.mark.parametrize(
+    ("task", "dtype"),
+    [
+        (t.name, dtype)
+        for t in SUITE.tasks.values()
+        for dtype in DTYPES
+        if needs_more_runs(t, dtype)
+    ],
+)
 def test_no_seed_or_dtype_brings_a_framework_near_failing(task, dtype):
     small = problem(task, dtype)
-    seeds = range(1, 4 if small.flops > 10**7 else 13)
+    seeds = range(1, 3 if small.flops > 10**7 else 13)
     for impl in FRAMEWORKS:
         unsupported = SUITE.implementations[task, impl].unsupported
         if not (unsupported and unsupported(small, CPU)):

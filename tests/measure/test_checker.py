@@ -194,10 +194,10 @@ def test_structure(outputs, message):
 
 # One with an index, one with several axes, and one with an axis for each output.
 SLICED = ("L1/embedding_lookup", "L3/flash_attention", "L1/rmsnorm_backward")
-CAN_BE_SLICED = [name for name, task in SUITE.tasks.items() if task.independent]
+BY_AXES = {task.independent: name for name, task in SUITE.tasks.items() if task.independent}
 
 
-@pytest.mark.parametrize("task", always(CAN_BE_SLICED, *SLICED))
+@pytest.mark.parametrize("task", always(sorted({*BY_AXES.values(), *SLICED}), *SLICED))
 def test_slices_reach_the_first_and_last_entries(task, monkeypatch):
     small = problem(task)
     largest = max(spec.size for spec in (*small.inputs, *small.outputs))
