@@ -142,11 +142,15 @@ class Tile:
         else:
             _store(ref.at[pl.ds(row, self.rows)], per_row, self.layout.reduce(1))
 
+    def only_rows(self, kept: jax.Array, piece: jax.Array) -> jax.Array:
+        """`piece`, with zeros where `kept` is false. Mosaic GPU will not broadcast it unasked."""
+        return jnp.where(jnp.broadcast_to(kept, self.shape), piece, 0.0)
+
     def without_rows(self, first: Any, piece: jax.Array) -> jax.Array:
         """`piece`, with zeros in its `first` rows."""
         if isinstance(first, int) and first <= 0:
             return piece
-        return jnp.where(self.spread(self.row_index()) >= first, piece, 0.0)
+        return self.only_rows(self.spread(self.row_index()) >= first, piece)
 
     def store_column_sums(self, ref: Any, row: Any, column: Any, piece: jax.Array) -> None:
         if self.rows == 1:  # Mosaic GPU infers no layout for a sum along an axis of length 1.

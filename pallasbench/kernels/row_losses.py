@@ -126,7 +126,7 @@ def fused_softmax_cross_entropy_backward(
                 p = jnp.exp(piece.astype(jnp.float32) - shift)
                 chosen = tile.column_index() == tile.spread(label - at)
                 gradient = jnp.where(chosen, p - 1, p) * gain
-                tile.store(out_gmem, row, at, jnp.where(in_range, gradient, 0.0))
+                tile.store(out_gmem, row, at, tile.only_rows(in_range, gradient))
 
         def across(row: Any) -> None:
             for_own_tiles(lax.rem(block, strips), columns, strip, lambda at: apply(row, at))

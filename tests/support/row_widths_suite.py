@@ -11,8 +11,8 @@ HUNGRIEST = {
     "L1/log_softmax": [(4096, 16384), (4096, 16382)],  # The most that stays in registers.
     "L1/softmax_backward": [(4096, 2047), (4096, 8191), (4096, 2**20)],
     "L2/layernorm_residual": [(4096, 2047), (4096, 8191), (4096, 114_688)],
-    "L1/rmsnorm_backward": [(4096, 16384), (3, 10)],
-    "L1/layernorm_backward": [(4096, 768), (4096, 12288), (4096, 16384), (40, 3)],
+    "L1/rmsnorm_backward": [(199, 4096), (4096, 16384), (3, 10)],
+    "L1/layernorm_backward": [(199, 4096), (4096, 768), (4096, 12288), (4096, 16384), (40, 3)],
     "L1/cosine_sim": [(4096, 2047)],
 }
 
