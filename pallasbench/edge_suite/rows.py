@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from pallasbench.edge_suite._edge import SUITE_TASKS, Edge, matrix_edge
-from pallasbench.kernels.row_gradients import NormBackwardConfig
+from pallasbench.kernels.rows.gradients import NormBackwardConfig
 from pallasbench.task import Operand, Shape
 from pallasbench.tasks import losses, softmax
 from pallasbench.tasks.operands import logits

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from pallasbench.edge_suite._edge import Edge, edge, matrix_edge
-from pallasbench.kernels.pwm import PwmConfig
+from pallasbench.kernels.streaming.pwm import PwmConfig
 from pallasbench.task import Operand, Shape
 
 

@@ -4,7 +4,8 @@ Each takes an optional `config`, and raises `Unsupported` for input that it cann
 """
 
 from pallasbench.errors import Unsupported
-from pallasbench.kernels.attention import AttentionConfig, flash_attention
+from pallasbench.kernels.attention.flash import AttentionConfig, flash_attention
+from pallasbench.kernels.attention.qk_softmax import QkSoftmaxConfig, qk_softmax
 from pallasbench.kernels.blocks import (
     MlpConfig,
     SelfAttentionConfig,
@@ -13,7 +14,6 @@ from pallasbench.kernels.blocks import (
     multi_head_attention,
     transformer_block,
 )
-from pallasbench.kernels.elementwise import ElementwiseConfig, add, gelu
 from pallasbench.kernels.gemm.config import MatmulConfig
 from pallasbench.kernels.gemm.distance import pairwise_distance
 from pallasbench.kernels.gemm.ops import (
@@ -28,36 +28,124 @@ from pallasbench.kernels.gemm.ops import (
     matmul_silu,
     swiglu,
 )
-from pallasbench.kernels.normalization import rmsnorm, rmsnorm_residual, softmax
-from pallasbench.kernels.rowwise import RowConfig
+from pallasbench.kernels.rows.gradients import (
+    NormBackwardConfig,
+    layernorm_backward,
+    rmsnorm_backward,
+)
+from pallasbench.kernels.rows.losses import (
+    LossBackwardConfig,
+    cross_entropy,
+    fused_softmax_cross_entropy,
+    fused_softmax_cross_entropy_backward,
+)
+from pallasbench.kernels.rows.normalization import (
+    add_rmsnorm,
+    layernorm,
+    layernorm_residual,
+    log_softmax,
+    rmsnorm,
+    rmsnorm_residual,
+    softmax,
+    softmax_backward,
+)
+from pallasbench.kernels.rows.reductions import (
+    ReductionConfig,
+    cosine_sim,
+    mse_loss,
+    reduce_max,
+    reduce_mean,
+    reduce_sum,
+)
+from pallasbench.kernels.rows.rowwise import RowConfig
+from pallasbench.kernels.streaming.broadcasting import outer_product, rope
+from pallasbench.kernels.streaming.elementwise import (
+    ElementwiseConfig,
+    add,
+    clamp,
+    exp,
+    gelu,
+    log,
+    multiply,
+    relu,
+    rsqrt,
+    sigmoid,
+    sigmoid_bce,
+    silu,
+    tanh,
+)
+from pallasbench.kernels.streaming.indexing import embedding_lookup, nucleotide_onehot, one_hot
+from pallasbench.kernels.streaming.pwm import PwmConfig, pwm_scan
+from pallasbench.kernels.streaming.tiles import TileConfig
+from pallasbench.kernels.streaming.triangle import TriangleConfig, triangle_update
 
 __all__ = [
     "AttentionConfig",
     "ElementwiseConfig",
+    "LossBackwardConfig",
     "MatmulConfig",
     "MlpConfig",
+    "NormBackwardConfig",
+    "PwmConfig",
+    "QkSoftmaxConfig",
+    "ReductionConfig",
     "RowConfig",
     "SelfAttentionConfig",
+    "TileConfig",
     "TransformerConfig",
+    "TriangleConfig",
     "Unsupported",
     "add",
+    "add_rmsnorm",
     "batched_matmul",
+    "clamp",
+    "cosine_sim",
+    "cross_entropy",
+    "embedding_lookup",
+    "exp",
     "flash_attention",
+    "fused_softmax_cross_entropy",
+    "fused_softmax_cross_entropy_backward",
     "gated_mlp",
     "geglu",
     "gelu",
     "grouped_matmul",
+    "layernorm",
+    "layernorm_backward",
+    "layernorm_residual",
     "linear_bias_relu",
+    "log",
+    "log_softmax",
     "matmul",
     "matmul_fp8",
     "matmul_gelu",
     "matmul_relu",
     "matmul_silu",
+    "mse_loss",
     "multi_head_attention",
+    "multiply",
+    "nucleotide_onehot",
+    "one_hot",
+    "outer_product",
     "pairwise_distance",
+    "pwm_scan",
+    "qk_softmax",
+    "reduce_max",
+    "reduce_mean",
+    "reduce_sum",
+    "relu",
     "rmsnorm",
+    "rmsnorm_backward",
     "rmsnorm_residual",
+    "rope",
+    "rsqrt",
+    "sigmoid",
+    "sigmoid_bce",
+    "silu",
     "softmax",
+    "softmax_backward",
     "swiglu",
+    "tanh",
     "transformer_block",
+    "triangle_update",
 ]

@@ -15,11 +15,11 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 import sass
 from harness import CATALOGUE, case, needs, run_in_workers, run_one
 from pallasbench import Unsupported, packages
-from pallasbench.kernels import blackwell_attention
-from pallasbench.kernels._attention_tiles import Tiling
-from pallasbench.kernels._online_softmax import Softmax, polynomial_exp2, weigh
-from pallasbench.kernels.attention import AttentionConfig, flash_attention
-from pallasbench.kernels.qk_softmax import QkSoftmaxConfig, qk_softmax
+from pallasbench.kernels.attention import blackwell_attention
+from pallasbench.kernels.attention.flash import AttentionConfig, flash_attention
+from pallasbench.kernels.attention.online_softmax import Softmax, polynomial_exp2, weigh
+from pallasbench.kernels.attention.qk_softmax import QkSoftmaxConfig, qk_softmax
+from pallasbench.kernels.attention.tiles import Tiling
 from pallasbench.task import Problem
 from pallasbench.toolchain.gpus import GPUS, Mode
 from pallasbench.toolchain.mosaic_interpreter import posing_as
@@ -153,7 +153,7 @@ def test_a_lagging_peak_bounds_the_weights_and_lets_no_nan_vanish():
     weights = weigh(scores, 1.0, softmax.peak, polynomial_keys=8)
     np.testing.assert_allclose(rescale[:2], [1, 2**-8.5], rtol=1e-6)
     assert weights[:2].max(axis=1).tolist() == [256, 1]
-    assert np.isnan(softmax.count(weights).total[2])
+    assert np.isnan(softmax.including(weights).total[2])
 
 
 def interpret(gpu, task, config=None, **lengths):

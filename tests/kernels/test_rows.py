@@ -11,15 +11,15 @@ import row_widths_suite
 from harness import CATALOGUE, case, needs, problem, run_in_workers, run_one
 from pallasbench import Unsupported, packages
 from pallasbench.catalogue import Catalogue, Selection, Sources
-from pallasbench.kernels.normalization import log_softmax, rmsnorm, softmax
-from pallasbench.kernels.row_gradients import NormBackwardConfig, rmsnorm_backward
-from pallasbench.kernels.row_losses import (
+from pallasbench.kernels.rows.gradients import NormBackwardConfig, rmsnorm_backward
+from pallasbench.kernels.rows.losses import (
     LossBackwardConfig,
     fused_softmax_cross_entropy,
     fused_softmax_cross_entropy_backward,
 )
-from pallasbench.kernels.row_reductions import ReductionConfig, reduce_sum
-from pallasbench.kernels.rowwise import RowConfig
+from pallasbench.kernels.rows.normalization import log_softmax, rmsnorm, softmax
+from pallasbench.kernels.rows.reductions import ReductionConfig, reduce_sum
+from pallasbench.kernels.rows.rowwise import RowConfig
 from pallasbench.task import Problem
 from pallasbench.toolchain.gpus import GPUS, Mode
 from pallasbench.toolchain.mosaic_interpreter import interpreted, posing_as
@@ -63,6 +63,9 @@ def assert_right(task, rows, columns, dtype="bf16", config=None):
         (softmax, RowConfig(1024, 1024, False, 64), [bf16(4, 128)], "threads must be one of"),
         (softmax, RowConfig(1024, 1024, False), [bf16(4, 100)], "at most the row's 100"),
         (softmax, RowConfig(1024, 1024, True, 32), [bf16(4, 4096)], "only with 128 threads"),
+        (rmsnorm, None, [bf16(4, 128), bf16(256)], "need shape"),
+        (softmax, RowConfig(1024, 100, True), [bf16(4, 256)], "of 1024"),
+        (softmax, RowConfig(8192, 8192, True), [bf16(1, 2**20)], "shared memory"),
         (reduce_sum, ReductionConfig(0), [bf16(4, 128)], "multiple of 1024"),
         (fused_softmax_cross_entropy, None, [bf16(4, 128), int32(5)], r"labels needs shape \(4,\)"),
         (fused_softmax_cross_entropy, None, [bf16(4, 128), f32(4)], "dtype int32"),

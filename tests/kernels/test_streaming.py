@@ -15,17 +15,16 @@ import pytest
 import scipy.special
 from jax._src.lib import cuda_path
 
-from harness import CATALOGUE, case, cli, needs, problem, run_one
+from harness import CATALOGUE, case, cli, kernels_in, needs, problem, run_one
 from pallasbench import packages
 from pallasbench.errors import Unsupported
 from pallasbench.kernels import activations
-from pallasbench.kernels._tiles import Tile, TileConfig, spans
-from pallasbench.kernels.broadcasting import outer_product, rope
-from pallasbench.kernels.elementwise import clamp, relu
-from pallasbench.kernels.indexing import embedding_lookup, one_hot
-from pallasbench.kernels.pwm import PwmConfig, pwm_scan
-from pallasbench.kernels.triangle import TriangleConfig, triangle_update
-from pallasbench.suite import streaming
+from pallasbench.kernels.streaming.broadcasting import outer_product, rope
+from pallasbench.kernels.streaming.elementwise import ElementwiseConfig, add, clamp, relu
+from pallasbench.kernels.streaming.indexing import embedding_lookup, one_hot
+from pallasbench.kernels.streaming.pwm import PwmConfig, pwm_scan
+from pallasbench.kernels.streaming.tiles import Tile, TileConfig, spans
+from pallasbench.kernels.streaming.triangle import TriangleConfig, triangle_update
 from pallasbench.task import Problem
 from pallasbench.toolchain.gpus import GPUS
 from pallasbench.toolchain.mosaic_interpreter import interpreted, posing_as
@@ -44,6 +43,11 @@ PAIRS = [bf16(64, 64, 16), bf16(64, 64)]
     ("kernel", "operands", "keywords", "constraint"),
     [
         (relu, [bf16(0, 128)], {}, "1 to"),
+        (relu, [bf16(2**16, 2**15)], {}, r"2\^31"),
+        (relu, [i32(128)], {}, "got int32"),
+        (relu, [bf16(128)], {"config": ElementwiseConfig(0)}, "vectors >= 1"),
+        (add, [bf16(4, 128), bf16(128)], {}, "does not broadcast"),
+        (add, [bf16(128), f32(128)], {}, "one dtype"),
         (clamp, [bf16(128)], {"low": 2}, "low <= high"),
         (clamp, [bf16(128), f32(), f32()], {}, "Python numbers"),
         (outer_product, [bf16(4, 4), bf16(4)], {}, "two non-empty vectors"),
@@ -124,7 +128,7 @@ def test_clamp_takes_other_bounds():
 
 @pytest.mark.matrix
 @pytest.mark.parametrize("gpu", GPUS)
-@pytest.mark.parametrize("kernel", streaming.IMPLEMENTATIONS, ids=lambda kernel: kernel.task)
+@pytest.mark.parametrize("kernel", kernels_in("streaming"), ids=lambda kernel: kernel.task)
 def test_every_candidate_traces_and_the_heuristic_is_one(kernel, gpu):
     large = Problem(CATALOGUE.tasks[kernel.task], "LARGE", "bf16")
     with posing_as(GPUS[gpu]):
@@ -176,7 +180,7 @@ def compile_for_b200(folder, dtype, *tasks):
 @needs(packages.CUDA_PLUGIN)
 @pytest.mark.parametrize("dtype", ["bf16", "f32"])
 def test_a_b200_has_the_instruction_slots_to_keep_up_with_its_memory(dtype, tmp_path):
-    tasks = [kernel.task for kernel in streaming.IMPLEMENTATIONS]
+    tasks = [kernel.task for kernel in kernels_in("streaming")]
     tasks = [task for task in tasks if task not in ("L2/pwm_scan", "L3/triangle_update")]
     bytes_per_clock = 0.85 * 8e12 / (148 * 1.9e9)  # For one SM, at about 92% of a copy.
     for task, (_, sass) in compile_for_b200(tmp_path, dtype, *tasks).items():

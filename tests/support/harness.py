@@ -40,6 +40,12 @@ needs_oldest = pytest.mark.skipif(
 )
 
 
+def kernels_in(family):
+    """The suite's implementations whose configurations come from one folder of kernels."""
+    pallas = (SUITE.implementations[task, "pallas"] for task in SUITE.tasks)
+    return [kernel for kernel in pallas if f".{family}." in kernel.configure.__module__]
+
+
 def problem(task, dtype="bf16", **lengths):
     """A built-in task at SMALL, with any of its lengths changed."""
     task = CATALOGUE.tasks[task]

@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
+from harness import kernels_in
 from pallasbench import suite
-from pallasbench.suite.rows import IMPLEMENTATIONS as ROW_KERNELS
 
-KERNELS = {implementation.task: implementation for implementation in ROW_KERNELS}
+KERNELS = {implementation.task: implementation for implementation in kernels_in("rows")}
 EVERY_KERNEL = [(1, 768), (199, 1000), (4096, 5120), (199, 50257), (1, 128256)]
 HUNGRIEST = {
     "L1/log_softmax": [(4096, 16384), (4096, 16382)],  # The most that stays in registers.

@@ -78,7 +78,7 @@ class Softmax(NamedTuple):
         rescale = jnp.exp2(self.peak - peak)
         return Softmax(peak, self.total * rescale), rescale
 
-    def count(self, weights: jax.Array) -> "Softmax":
+    def including(self, weights: jax.Array) -> "Softmax":
         return Softmax(self.peak, self.total + weights.sum(axis=1))
 
 

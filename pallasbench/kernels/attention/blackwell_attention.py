@@ -18,9 +18,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallasbench.errors import Unsupported
-from pallasbench.kernels._attention_tiles import Tile, Tiling
 from pallasbench.kernels._inline import any_in_warp, wait_load_tmem_in_warp
-from pallasbench.kernels._online_softmax import Softmax, along_rows, exponent_scale, weigh
 from pallasbench.kernels._ring import (
     CONSUMER_REGISTERS,
     CONSUMERS,
@@ -28,10 +26,12 @@ from pallasbench.kernels._ring import (
     Ring,
     tiles_of_this_block,
 )
+from pallasbench.kernels.attention.online_softmax import Softmax, along_rows, exponent_scale, weigh
+from pallasbench.kernels.attention.tiles import Tile, Tiling
 from pallasbench.kernels.device import SWIZZLED, current_device
 
 if TYPE_CHECKING:
-    from pallasbench.kernels.attention import AttentionConfig
+    from pallasbench.kernels.attention.flash import AttentionConfig
 
 ROWS = KEYS = 128  # A consumer's scores in one step.
 STRIP = 64  # Columns of the output that are handled at once.
@@ -159,7 +159,7 @@ def attend(
             weights = weigh(scores, scale, softmax.peak, config.polynomial_keys)
             # The barrier holds the exponentials above the wait, so that they run beside P V.
             weights, softmax = lax.optimization_barrier(
-                (weights.astype(q.dtype), softmax.count(weights))
+                (weights.astype(q.dtype), softmax.including(weights))
             )
 
             @pl.when(i > 0)

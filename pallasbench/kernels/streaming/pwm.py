@@ -18,7 +18,6 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallasbench.errors import Unsupported
-from pallasbench.kernels._tiles import MAX_INDEX, Tile, store
 from pallasbench.kernels._vectors import Span, widest_vector
 from pallasbench.kernels.device import (
     FLOAT_DTYPES,
@@ -26,6 +25,7 @@ from pallasbench.kernels.device import (
     current_device,
     require_dtype,
 )
+from pallasbench.kernels.streaming.tiles import MAX_INDEX, Tile, store
 
 BASES = 4
 MAX_MOTIF = WARPGROUP_THREADS // BASES  # A weight for each thread.

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallasbench.kernels._row_tiles import Tile, widen
+from pallasbench.kernels.rows.tiles import Tile, widen
 
 type Statistics = tuple[Any, ...]
 type Term = Callable[..., Any]

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallasbench.kernels._folds import EXPONENTIALS, MOMENTS, Statistics, sums
-from pallasbench.kernels.rowwise import RowConfig, RowOp, rowwise
+from pallasbench.kernels.rows.folds import EXPONENTIALS, MOMENTS, Statistics, sums
+from pallasbench.kernels.rows.rowwise import RowConfig, RowOp, rowwise
 
 
 def softmax(x: jax.Array, *, config: RowConfig | None = None) -> jax.Array:

@@ -13,7 +13,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallasbench.kernels._row_tiles import (
+from pallasbench.kernels.rows.tiles import (
     SUMMED_VECTOR,
     Tile,
     compiler_params,

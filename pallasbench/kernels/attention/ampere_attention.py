@@ -14,7 +14,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallasbench.errors import Unsupported
-from pallasbench.kernels._ampere_scores import (
+from pallasbench.kernels._inline import any_in_warp, as_mma_operand
+from pallasbench.kernels.attention.ampere_scores import (
     ROWS,
     SCORES,
     fetch,
@@ -23,9 +24,7 @@ from pallasbench.kernels._ampere_scores import (
     scores_of,
     store_rows,
 )
-from pallasbench.kernels._attention_tiles import Tiling
-from pallasbench.kernels._inline import any_in_warp, as_mma_operand
-from pallasbench.kernels._online_softmax import (
+from pallasbench.kernels.attention.online_softmax import (
     Softmax,
     along_rows,
     exponent_scale,
@@ -33,10 +32,11 @@ from pallasbench.kernels._online_softmax import (
     hide,
     weigh,
 )
+from pallasbench.kernels.attention.tiles import Tiling
 from pallasbench.kernels.device import SWIZZLED, current_device, swizzled
 
 if TYPE_CHECKING:
-    from pallasbench.kernels.attention import AttentionConfig
+    from pallasbench.kernels.attention.flash import AttentionConfig
 
 _Q_ROW_BYTES = 64  # A narrower swizzle takes fewer address registers, and there are none to spare.
 
@@ -88,7 +88,7 @@ def attend(
             moved = any_in_warp(rescale < 1, SCORES.reduce(1))
             out = lax.cond(moved, lambda x: x * along_rows(rescale, x), lambda x: x, out)
             weights = weigh(scores, scale, softmax.peak)
-            softmax = softmax.count(weights)
+            softmax = softmax.including(weights)
             weights = as_mma_operand(weights.astype(q.dtype))
             # With 16 keys at a time, V's ldmatrix needs half as many address registers.
             for i in range(0, keys, 16):

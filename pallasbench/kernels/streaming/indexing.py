@@ -9,9 +9,16 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallasbench.errors import Unsupported
-from pallasbench.kernels._tiles import MAX_INDEX, NO_BARRIERS, Tile, TileConfig, spans, tiled_kernel
 from pallasbench.kernels._vectors import Span, aligned_vector, widest_vector
 from pallasbench.kernels.device import FLOAT_DTYPES, WARPGROUP_THREADS, require_dtype
+from pallasbench.kernels.streaming.tiles import (
+    MAX_INDEX,
+    NO_BARRIERS,
+    Tile,
+    TileConfig,
+    spans,
+    tiled_kernel,
+)
 
 MAX_TOKENS_IN_BLOCK = 16  # Each is unrolled.
 

@@ -20,8 +20,10 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallasbench.errors import Unsupported
-from pallasbench.kernels._folds import Fold, Statistics
-from pallasbench.kernels._row_tiles import (
+from pallasbench.kernels._vectors import aligned_vector
+from pallasbench.kernels.device import WARPGROUP_THREADS, current_device
+from pallasbench.kernels.rows.folds import Fold, Statistics
+from pallasbench.kernels.rows.tiles import (
     PIECE_ELEMENTS,
     Tile,
     as_matrices,
@@ -32,8 +34,6 @@ from pallasbench.kernels._row_tiles import (
     threads_per_row,
     widen,
 )
-from pallasbench.kernels._vectors import aligned_vector
-from pallasbench.kernels.device import WARPGROUP_THREADS, current_device
 
 SMEM_RESERVED_BYTES = 2048  # The reduction scratch, and Mosaic's 1 KiB alignment.
 

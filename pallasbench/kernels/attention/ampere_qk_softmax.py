@@ -9,13 +9,20 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallasbench.errors import Unsupported
-from pallasbench.kernels._ampere_scores import ROWS, SCORES, fetch, left, scores_of, store_rows
-from pallasbench.kernels._attention_tiles import Tiling
-from pallasbench.kernels._online_softmax import Softmax, along_rows, exponent_scale, weigh
+from pallasbench.kernels.attention.ampere_scores import (
+    ROWS,
+    SCORES,
+    fetch,
+    left,
+    scores_of,
+    store_rows,
+)
+from pallasbench.kernels.attention.online_softmax import Softmax, along_rows, exponent_scale, weigh
+from pallasbench.kernels.attention.tiles import Tiling
 from pallasbench.kernels.device import SWIZZLED, current_device
 
 if TYPE_CHECKING:
-    from pallasbench.kernels.qk_softmax import QkSoftmaxConfig
+    from pallasbench.kernels.attention.qk_softmax import QkSoftmaxConfig
 
 KEYS = 64
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from pallasbench.kernels._online_softmax import hide
+from pallasbench.kernels.attention.online_softmax import hide
 from pallasbench.kernels.device import current_device
 
 # The most K and V that heads which run together may have: half of the smallest L2.

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
 from pallasbench.errors import Unsupported
-from pallasbench.kernels._tiles import Tile, TileConfig, tiled_kernel
 from pallasbench.kernels.device import FLOAT_DTYPES, require_dtype
+from pallasbench.kernels.streaming.tiles import Tile, TileConfig, tiled_kernel
 
 
 def outer_product(a: jax.Array, b: jax.Array, *, config: TileConfig | None = None) -> jax.Array:

@@ -12,7 +12,6 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallasbench.errors import Unsupported
 from pallasbench.kernels import activations
-from pallasbench.kernels._tiles import MAX_INDEX, NO_BARRIERS, spans
 from pallasbench.kernels._vectors import Span, widest_vector
 from pallasbench.kernels.device import (
     FLOAT_DTYPES,
@@ -20,6 +19,7 @@ from pallasbench.kernels.device import (
     current_device,
     require_dtype,
 )
+from pallasbench.kernels.streaming.tiles import MAX_INDEX, NO_BARRIERS, spans
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 from pallasbench.errors import Unsupported
-from pallasbench.kernels import ampere_attention, blackwell_attention, hopper_attention
+from pallasbench.kernels.attention import ampere_attention, blackwell_attention, hopper_attention
 from pallasbench.kernels.device import HALF_DTYPES, current_device, require_dtype
 
 _KERNELS = {8: ampere_attention.attend, 9: hopper_attention.attend, 10: blackwell_attention.attend}

@@ -11,8 +11,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallasbench.errors import Unsupported
-from pallasbench.kernels._folds import EXPONENTIALS, Fold, Parts, Statistics
-from pallasbench.kernels._row_tiles import (
+from pallasbench.kernels.rows.folds import EXPONENTIALS, Fold, Parts, Statistics
+from pallasbench.kernels.rows.reductions import ReductionConfig, reduce_rows
+from pallasbench.kernels.rows.tiles import (
     PIECE_ELEMENTS,
     Tile,
     as_matrices,
@@ -23,7 +24,6 @@ from pallasbench.kernels._row_tiles import (
     thread_choices,
     threads_per_row,
 )
-from pallasbench.kernels.row_reductions import ReductionConfig, reduce_rows
 
 
 def cross_entropy(

@@ -12,7 +12,7 @@ from typing import Any
 import jax
 
 from pallasbench.errors import Unsupported
-from pallasbench.kernels import ampere_qk_softmax, tma_qk_softmax
+from pallasbench.kernels.attention import ampere_qk_softmax, tma_qk_softmax
 from pallasbench.kernels.device import HALF_DTYPES, current_device, require_dtype
 
 _KERNELS = {

@@ -18,8 +18,11 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallasbench.errors import Unsupported
-from pallasbench.kernels._folds import sums
-from pallasbench.kernels._row_tiles import (
+from pallasbench.kernels.device import WARPGROUP_THREADS, current_device
+from pallasbench.kernels.rows.column_sums import column_sums
+from pallasbench.kernels.rows.folds import sums
+from pallasbench.kernels.rows.rowwise import RowOp, rowwise
+from pallasbench.kernels.rows.tiles import (
     COLUMN_SCRATCH_BYTES,
     PIECE_ELEMENTS,
     Tile,
@@ -32,9 +35,6 @@ from pallasbench.kernels._row_tiles import (
     threads_per_row,
     widen,
 )
-from pallasbench.kernels.column_sums import column_sums
-from pallasbench.kernels.device import WARPGROUP_THREADS, current_device
-from pallasbench.kernels.rowwise import RowOp, rowwise
 
 KIB = 1024
 LOAD_REGISTERS = 128  # The most that a thread gives to dy and x.

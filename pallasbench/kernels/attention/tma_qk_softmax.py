@@ -16,8 +16,6 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallasbench.errors import Unsupported
-from pallasbench.kernels._attention_tiles import Tile, Tiling
-from pallasbench.kernels._online_softmax import Softmax, along_rows, exponent_scale, weigh
 from pallasbench.kernels._ring import (
     CONSUMER_REGISTERS,
     CONSUMERS,
@@ -25,10 +23,12 @@ from pallasbench.kernels._ring import (
     Ring,
     tiles_of_this_block,
 )
+from pallasbench.kernels.attention.online_softmax import Softmax, along_rows, exponent_scale, weigh
+from pallasbench.kernels.attention.tiles import Tile, Tiling
 from pallasbench.kernels.device import SWIZZLED, current_device
 
 if TYPE_CHECKING:
-    from pallasbench.kernels.qk_softmax import QkSoftmaxConfig
+    from pallasbench.kernels.attention.qk_softmax import QkSoftmaxConfig
 
 ROWS = KEYS = 128  # A consumer's scores in one step.
 

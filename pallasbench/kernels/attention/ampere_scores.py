@@ -6,7 +6,7 @@ import jax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallasbench.kernels._online_softmax import filled
+from pallasbench.kernels.attention.online_softmax import filled
 
 # Every warp reads all of K and V. With 16 rows a warp, that would take all of shared memory's
 # bandwidth; these give it 32.

@@ -10,10 +10,10 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallasbench.errors import Unsupported
-from pallasbench.kernels._tiles import MAX_INDEX, Tile
 from pallasbench.kernels.device import HALF_DTYPES, WARPGROUP_THREADS, require_dtype, swizzled
 from pallasbench.kernels.gemm.config import MatmulConfig
 from pallasbench.kernels.gemm.ops import batched_matmul
+from pallasbench.kernels.streaming.tiles import MAX_INDEX, Tile
 
 VECTOR = 8  # 16-bit elements in an access.
 VECTORS = (4, 8, 16)

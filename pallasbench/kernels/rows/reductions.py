@@ -14,8 +14,10 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallasbench.errors import Unsupported
-from pallasbench.kernels._folds import MAXIMUM, Fold, sums
-from pallasbench.kernels._row_tiles import (
+from pallasbench.kernels._vectors import aligned_vector
+from pallasbench.kernels.device import WARPGROUP_THREADS
+from pallasbench.kernels.rows.folds import MAXIMUM, Fold, sums
+from pallasbench.kernels.rows.tiles import (
     Tile,
     as_matrices,
     compiler_params,
@@ -24,8 +26,6 @@ from pallasbench.kernels._row_tiles import (
     thread_choices,
     threads_per_row,
 )
-from pallasbench.kernels._vectors import aligned_vector
-from pallasbench.kernels.device import WARPGROUP_THREADS
 
 MOST_LABELLED_ROWS = 4  # In a block. Each costs every thread two scalar loads.
 

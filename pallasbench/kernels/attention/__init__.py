@@ -1,0 +1,1 @@
+"""Attention, and the softmax of its scores."""

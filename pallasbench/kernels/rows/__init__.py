@@ -1,0 +1,1 @@
+"""The row family: kernels that reduce along the last axis."""

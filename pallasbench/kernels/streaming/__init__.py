@@ -1,0 +1,1 @@
+"""Kernels that move each byte once, with no reduction along a row."""
