@@ -40,8 +40,7 @@ def widen(arrays: Sequence[jax.Array], dtype: Any) -> list[jax.Array]:
 def _draw(
     values: Callable[..., jax.Array], spec: Any, given: Shape, seed: int, index: int
 ) -> jax.Array:
-    # Each operand is compiled apart, and Philox takes half the time of the default generator.
-    key = jax.random.fold_in(jax.random.key(seed, impl="philox2x32"), index)
+    key = jax.random.fold_in(jax.random.key(seed), index)
     return values(key, spec.shape, *given).astype(spec.dtype)
 
 

@@ -32,10 +32,12 @@ def place(specs: Sequence[jax.ShapeDtypeStruct], gpu: Gpu) -> list[jax.ShapeDtyp
 @functools.cache
 def _device(gpu: Gpu) -> Any:
     # The clock, bandwidth and L2 size only steer XLA's cost model, and are those of no one card.
+    # Without a runtime's version, XLA would not call cuBLASLt's fp8 matmul.
     features = "feature_extension: ACCELERATED_FEATURES" if gpu.major >= 9 else ""
     description = f"""
         platform_name: "CUDA"
         device_description_str: "{gpu.model}"
+        runtime_version {{ major: 13 }}
         gpu_device_info {{
             cuda_compute_capability {{ major: {gpu.major} minor: {gpu.minor} {features} }}
             core_count: {gpu.sms}

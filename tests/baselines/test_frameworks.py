@@ -2,12 +2,10 @@
 
 import functools
 import re
-from dataclasses import replace
 
 import jax
 import numpy as np
 import pytest
-from jax.experimental import topologies
 
 from harness import SUITE, case, needs, problem, run_one
 from pallasbench import packages
@@ -163,20 +161,6 @@ def test_torch_accepts_cuda_tensors_at_large(task):
     assert eager == FUSED_ON_A_GPU.get(task, eager)
 
 
-@functools.cache
-def h100_with_cuda_13():
-    """XLA calls cuBLASLt's fp8 matmul only when it is told of a CUDA runtime that has one."""
-    describe, gpu = topologies.get_topology_desc, replace(GPUS["h100"], model="H100 with CUDA 13")
-
-    def with_runtime(target_config, **rest):
-        return describe(target_config=f"{target_config} runtime_version {{ major: 13 }}", **rest)
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(topologies, "get_topology_desc", with_runtime)
-        deviceless.place([], gpu)
-    return gpu
-
-
 @needs(packages.CUDA_PLUGIN)
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
@@ -189,7 +173,7 @@ def h100_with_cuda_13():
 def test_xla_makes_one_cublaslt_call_and_nothing_else(task, signs, dtype):
     large, xla = Problem(SUITE.tasks[task], "LARGE", dtype), SUITE.implementations[task, "xla"]
     function = functools.partial(xla.function, **large.keywords)
-    executable, _ = xla.runtime.build(function, deviceless.place(large.inputs, h100_with_cuda_13()))
+    executable, _ = xla.runtime.build(function, deviceless.place(large.inputs, GPUS["h100"]))
     (work,) = re.findall(r" (?:fusion|custom-call)\(.*", executable.as_text())
     assert all(sign in work for sign in signs)
 

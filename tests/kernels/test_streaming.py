@@ -5,7 +5,6 @@ import itertools
 import json
 import math
 import re
-import subprocess
 from collections import Counter
 
 import jax
@@ -13,7 +12,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.special
-from jax._src.lib import cuda_path
 
 from harness import CATALOGUE, case, cli, kernels_in, needs, problem, run_one
 from pallasbench import packages
@@ -28,6 +26,7 @@ from pallasbench.kernels.streaming.triangle import TriangleConfig, triangle_upda
 from pallasbench.task import Problem
 from pallasbench.toolchain.gpus import GPUS
 from pallasbench.toolchain.mosaic_interpreter import interpreted, posing_as
+from sass import disassemble
 
 
 def spec(dtype, *shape):
@@ -167,9 +166,7 @@ def compile_for_b200(folder, dtype, *tasks):
     assert done.returncode == 0, done.stdout + done.stderr
     built = {}
     for result in json.loads((folder / "results/run.json").read_text())["results"]:
-        ptx, cubin = folder / "results" / result["ptx"][0], folder / "kernel.cubin"
-        subprocess.run([f"{cuda_path}/bin/ptxas", "-arch=sm_100a", ptx, "-o", cubin], check=True)
-        sass = subprocess.check_output([f"{cuda_path}/bin/nvdisasm", cubin], text=True)
+        sass = disassemble(folder / "results" / result["ptx"][0])
         names = re.findall(r"/\*[0-9a-f]{4}\*/\s+(?:@\S+\s+)?(?!NOP)([A-Z][\w.]*)", sass)
         built[result["task"]] = result, Counter(names)
     assert set(built) == set(tasks)
