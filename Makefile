@@ -6,11 +6,12 @@ UV := .venv-uv/bin/uv
 # Every worker imports JAX afresh, which is slow without bytecode.
 INSTALL := $(UV) pip install --quiet --compile-bytecode
 PYTEST := $(VENV)/bin/pytest -n 2 --dist worksteal
+RECORDS := results/catalogue
 OLDEST := .venv-oldest
 HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && echo yes)
 BENCH_EXTRA := $(if $(HAS_GPU),gpu,triton)
 
-.PHONY: bench test test-matrix lint setup setup-bench test-newest
+.PHONY: bench test test-matrix catalogue lint setup setup-bench test-newest
 .PRECIOUS: $(VENV)/.has-%
 
 # Further flags go in ARGS, as in: make bench ARGS='--levels 1 --size LARGE'
@@ -23,6 +24,17 @@ test: setup
 # What `test` leaves out: the other GPUs, sizes, dtypes and versions of jax.
 test-matrix: setup
 	$(PYTEST) -m matrix $(ARGS)
+
+# Interprets and compiles everything for each GPU. Records under docs/measurements/ are added.
+catalogue: setup
+	for gpu in a100 h100 b200; do \
+		$(VENV)/bin/pallasbench run --interpret --correctness-only --seed 0 --gpu $$gpu \
+			--output-dir $(RECORDS)/run-$$gpu && \
+		$(VENV)/bin/pallasbench compile --size LARGE --gpu $$gpu \
+			--output-dir $(RECORDS)/compile-$$gpu || exit 1; \
+	done
+	$(VENV)/bin/python scripts/catalogue_page.py $(RECORDS)/*/run.json \
+		$(wildcard docs/measurements/*/run.json)
 
 lint: $(VENV)/.has-dev
 	$(VENV)/bin/ruff check .

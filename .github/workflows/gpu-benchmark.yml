@@ -8,6 +8,7 @@ on:
       - baselines/**
       - scripts/**
       - constraints.txt
+      - pallasbench-tuned.json
       - pyproject.toml
       - Makefile
       - .github/workflows/gpu-benchmark.yml

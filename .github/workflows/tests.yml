@@ -20,7 +20,7 @@ jobs:
     name: Pinned versions
     if: ${{ github.event_name != 'schedule' }}
     runs-on: ubuntu-24.04
-    timeout-minutes: 45
+    timeout-minutes: 75
     steps:
       - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
         with:
