@@ -134,14 +134,15 @@ def layernorm_backward(
 ) -> tuple[jax.Array, ...]:
     """The gradients of x, the scale and the bias. `mean` and `rstd` are the forward's, in f32."""
 
+    # At 8,192 columns ptxas uses all 255 registers, and another order of these terms may spill.
     def finish(dot: Any, total: Any, dy: Any, x: Any, scale: Any, mean: Any, rstd: Any) -> Any:
-        return ((dy * scale - total - (x - mean) * (rstd * rstd * dot)) * rstd,)
+        return ((dy * scale - total - (x - mean) * rstd * dot) * rstd,)
 
     def weights(dy: Any, x: Any, mean: Any, rstd: Any) -> Any:
-        return dy * rstd * (x - mean), dy
+        return dy * ((x - mean) * rstd), dy
 
     op = RowOp(
-        sums(lambda dy, x, scale, mean, rstd: (dy * scale * (x - mean), dy * scale), 2),
+        sums(lambda dy, x, scale, mean, rstd: (dy * scale * ((x - mean) * rstd), dy * scale), 2),
         settle=lambda *totals: tuple(total * (1 / x.shape[-1]) for total in totals),
         finish=finish,
         folded=3,
@@ -199,7 +200,6 @@ def _one_pass(
     if not config.most_blocks_per_sm(x):
         raise Unsupported(f"a row of {columns} does not fit in shared memory; got {config}")
     blocks = min(rows // step, config.blocks_per_sm * current_device().sms)
-    in_registers = count - config.sums_in_smem
     slots = [i * tile.width for i in range(len(starts))]  # In shared memory, where none overlap.
     offsets = range(0, step, tile.rows)
 
@@ -217,12 +217,12 @@ def _one_pass(
             return [tile.load_per_row(ref, row) for ref in saved_gmems], pieces
 
         def read(held: list[jax.Array], slot: int) -> list[jax.Array]:
-            return [*held, *(tile.load(smem, 0, slot) for smem in sum_smems)]
+            return [*(tile.load(smem, 0, slot) for smem in sum_smems), *held]
 
         def keep(totals: Sequence[jax.Array], slot: int) -> list[jax.Array]:
-            for smem, total in zip(sum_smems, totals[in_registers:], strict=True):
+            for smem, total in zip(sum_smems, totals, strict=False):
                 tile.store(smem, 0, slot, total)
-            return [tile.held(total) for total in totals[:in_registers]]
+            return [tile.held(total) for total in totals[len(sum_smems) :]]
 
         def apply(i: jax.Array, state: tuple[list[Any], list[Any]]) -> tuple[list[Any], list[Any]]:
             loaded, held = state
