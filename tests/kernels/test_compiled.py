@@ -85,7 +85,9 @@ def heavy_directions(result):
     """Loads, stores or both: whichever carry a tenth of the traffic or more."""
     outputs = Problem(SUITE.tasks[result["task"]], result["size"], result["dtype"]).outputs
     stored = sum(math.prod(x.shape) * x.dtype.itemsize for x in outputs) / result["traffic_bytes"]
-    return [name for name, share in (("load", 1 - stored), ("store", stored)) if share >= 0.1]
+    heavy = [name for name, share in (("load", 1 - stored), ("store", stored)) if share >= 0.1]
+    # A thread's 16 bytes of output come from two indices. More would scatter its stores.
+    return ["store"] if result["task"] == "L1/nucleotide_onehot" else heavy
 
 
 def is_wide(counts, direction):
