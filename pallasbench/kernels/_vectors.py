@@ -21,7 +21,6 @@ class Span:
     start: Any  # An int, or a traced scalar.
     size: int
     vector: int
-    overlap: int = 0  # Leading elements that another span covers too; only in one-access spans.
 
     @property
     def layout(self) -> Any:
@@ -33,20 +32,6 @@ class Span:
 
     def store(self, ref: Any, value: jax.Array) -> None:
         ref[pl.ds(self.start, self.size)] = plgpu.layout_cast(value.astype(ref.dtype), self.layout)
-
-    def split(self, vectors: int) -> list["Span"]:
-        """The same stretch, in spans of at most `vectors` accesses a thread."""
-        step = WARPGROUP_THREADS * self.vector * vectors
-        return [
-            Span(self.start + offset, min(step, self.size - offset), self.vector, self.overlap)
-            for offset in range(0, self.size, step)
-        ]
-
-    def without_overlap(self, value: jax.Array, fill: float) -> jax.Array:
-        if not self.overlap:
-            return value
-        index = plgpu.broadcasted_iota(jnp.int32, (self.size,), 0, layout=self.layout)
-        return jnp.where(index >= self.overlap, value, fill)
 
 
 def widest_vector(dtype: Any) -> int:
@@ -66,11 +51,10 @@ def cover(start: int, stop: int, vector: int) -> list[Span]:
             spans.append(Span(start, size, vector))
             start += size
         if start < stop and stop >= stride and stop % vector == 0 and (stop - start) * 2 > stride:
-            return [*spans, Span(stop - stride, stride, vector, overlap=start - (stop - stride))]
+            return [*spans, Span(stop - stride, stride, vector)]
         vector //= 2
     if start < stop:
-        back = stop - WARPGROUP_THREADS
-        spans.append(Span(back, WARPGROUP_THREADS, 1, overlap=start - back))
+        spans.append(Span(stop - WARPGROUP_THREADS, WARPGROUP_THREADS, 1))
     return spans
 
 

@@ -47,7 +47,7 @@ def _block_flops(mlp: int, **rest: int) -> int:
 
 def _query_weights(key: jax.Array, shape: Shape, hidden: int) -> jax.Array:
     """Larger, so that attention picks out a few keys and its output does not average away."""
-    return 2 * weights(key, shape, hidden)
+    return 1.5 * weights(key, shape, hidden)
 
 
 def _sizes(axes: str) -> dict[str, dict[str, int]]:

@@ -23,6 +23,8 @@ OWN_INSTRUCTIONS = {
     "b200": {"tcgen05_mma", "tma_load"},
 }
 EVERY_OWN_INSTRUCTION = set.union(*OWN_INSTRUCTIONS.values())
+# Counts are static, so pwm_scan's include the narrow code of the one block that takes the tail.
+LEAST_WIDE_SHARE = {"L2/pwm_scan": 0.5}
 
 
 def wider(*values, marks=()):
@@ -76,8 +78,9 @@ def faults(result, gpu, folder):
     if result["size"] != "SMALL":
         checks["leaves work to XLA"] = all("mosaic_gpu_kernel" in m for m in modules)
         checks["leaves SMs idle"] = result["blocks"] >= GPUS[gpu].sms
+        least = LEAST_WIDE_SHARE.get(result["task"], 0.75)
         for direction in heavy_directions(result):
-            checks[f"has narrow {direction}s: {counts}"] = is_wide(counts, direction)
+            checks[f"has narrow {direction}s: {counts}"] = wide_share(counts, direction) > least
     yield from (fault for fault, holds in checks.items() if not holds)
 
 
@@ -90,11 +93,11 @@ def heavy_directions(result):
     return ["store"] if result["task"] == "L1/nucleotide_onehot" else heavy
 
 
-def is_wide(counts, direction):
+def wide_share(counts, direction):
     if f"tma_{direction}" in counts or (direction == "load" and "cp_async" in counts):
-        return True
+        return 1
     moved = {size: size * counts.get(f"{direction}_{size}B", 0) for size in (1, 2, 4, 8, 16, 32)}
-    return moved[16] + moved[32] > 0.75 * sum(moved.values())
+    return (moved[16] + moved[32]) / sum(moved.values())
 
 
 @pytest.mark.matrix

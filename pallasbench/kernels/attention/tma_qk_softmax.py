@@ -23,7 +23,8 @@ from pallasbench.kernels._ring import (
     Ring,
     tiles_of_this_block,
 )
-from pallasbench.kernels.attention.online_softmax import Softmax, along_rows, exponent_scale, weigh
+from pallasbench.kernels.activations import LOG2_E
+from pallasbench.kernels.attention.online_softmax import Softmax, exponent_scale, weigh
 from pallasbench.kernels.attention.tiles import Tile, Tiling
 from pallasbench.kernels.device import SWIZZLED, current_device
 
@@ -150,7 +151,9 @@ def normalise(q: jax.Array, k: jax.Array, config: "QkSoftmaxConfig") -> jax.Arra
             mma.start(warpgroup, operands(0))
             return lax.fori_loop(0, steps, step, initial)
 
-        def measure(number: jax.Array) -> Softmax:
+        def measure(number: jax.Array) -> jax.Array:
+            """Each row's log2 of its total. Taken off an exponent, it also normalises."""
+
             def use(i: jax.Array, scores: jax.Array, softmax: Softmax) -> Softmax:
                 if tiling.masked:
                     mask = functools.partial(
@@ -159,15 +162,15 @@ def normalise(q: jax.Array, k: jax.Array, config: "QkSoftmaxConfig") -> jax.Arra
                     scores = lax.cond(i < steps - 1, lambda x: x, mask, scores)
                 return softmax.add(scores, scale, config.polynomial_keys)[0]
 
-            return sweep(number, use, Softmax.empty(ROWS, mma.layout))
+            peak, total = sweep(number, use, Softmax.empty(ROWS, mma.layout))
+            return peak + jnp.log(total) * LOG2_E
 
-        def write(number: jax.Array, softmax: Softmax) -> None:
+        def write(number: jax.Array, log_total: jax.Array) -> None:
             tile = tile_of(number)
-            rows, reciprocal = pl.ds(tile.first_row + warpgroup * ROWS, ROWS), 1 / softmax.total
+            rows = pl.ds(tile.first_row + warpgroup * ROWS, ROWS)
 
             def use(i: jax.Array, scores: jax.Array, _: None) -> None:
-                weights = weigh(scores, scale, softmax.peak, config.polynomial_keys)
-                out = (weights * along_rows(reciprocal, weights)).astype(q.dtype)
+                out = weigh(scores, scale, log_total, config.polynomial_keys).astype(q.dtype)
                 # The exponentials must come before the wait for the last store. The barrier holds
                 # LLVM to that order, and the branch holds ptxas to it.
                 out = lax.optimization_barrier(out)
@@ -180,7 +183,7 @@ def normalise(q: jax.Array, k: jax.Array, config: "QkSoftmaxConfig") -> jax.Arra
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
             sweep(number, use, None)
 
-        def make_pass(number: jax.Array, measured: tuple[Softmax, Softmax]) -> Any:
+        def make_pass(number: jax.Array, measured: tuple[jax.Array, jax.Array]) -> Any:
             earlier, latest = measured
             last = number == passes - 1
 
@@ -201,7 +204,7 @@ def normalise(q: jax.Array, k: jax.Array, config: "QkSoftmaxConfig") -> jax.Arra
         @pl.when(warpgroup < CONSUMERS)
         def _consumer() -> None:
             plgpu.set_max_registers(CONSUMER_REGISTERS, action="increase")
-            nothing = Softmax.empty(ROWS, mma.layout)
+            nothing = Softmax.empty(ROWS, mma.layout).total
             mma.run(warpgroup, lambda: lax.fori_loop(0, passes, make_pass, (nothing, nothing)))
             plgpu.wait_smem_to_gmem(0)
 
