@@ -4,8 +4,9 @@ Each takes an optional `config`, and raises `Unsupported` for input that it cann
 """
 
 from pallasbench.errors import Unsupported
-from pallasbench.kernels.attention.flash import AttentionConfig, flash_attention
-from pallasbench.kernels.attention.qk_softmax import QkSoftmaxConfig, qk_softmax
+from pallasbench.kernels.attention.configs import AttentionConfig, QkSoftmaxConfig
+from pallasbench.kernels.attention.flash import flash_attention
+from pallasbench.kernels.attention.qk_softmax import qk_softmax
 from pallasbench.kernels.blocks import (
     MlpConfig,
     SelfAttentionConfig,

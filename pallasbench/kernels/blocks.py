@@ -8,7 +8,8 @@ from typing import Any
 import jax
 
 from pallasbench.errors import Unsupported
-from pallasbench.kernels.attention.flash import AttentionConfig, flash_attention
+from pallasbench.kernels.attention.configs import AttentionConfig
+from pallasbench.kernels.attention.flash import flash_attention
 from pallasbench.kernels.gemm.config import MatmulConfig
 from pallasbench.kernels.gemm.ops import matmul, matmul_residual, swiglu
 from pallasbench.kernels.rows.normalization import rmsnorm

@@ -178,6 +178,7 @@ def test_a_terminal_gets_a_progress_bar(tmp_path):
     assert b"[1/1]" not in screen
 
 
+@pytest.mark.matrix
 def test_doctor(tmp_path):
     done = cli("doctor", "--json", cwd=tmp_path)
     found = json.loads(done.stdout)

@@ -107,6 +107,7 @@ def test_each_bad_candidate_costs_itself_alone_and_the_fastest_right_one_wins(be
     assert not list((bench.folder / "results/tuning").iterdir())
 
 
+@pytest.mark.matrix
 def test_what_is_stored_when_there_is_no_plain_winner(bench):
     tasks = {
         "lucky": ("ok:500 lucky:100 ok:400", "unconfirmed", "ok:500"),
@@ -140,6 +141,7 @@ def test_nothing_is_stored_from_times_that_cannot_tell(flags, scenario, cause, b
     assert cause in bench.out
 
 
+@pytest.mark.matrix
 def test_run_uses_the_winners_and_says_when_they_are_stale_or_refused(bench):
     tasks = {"a": "ok:500 quick:300", "b": "ok:500 ok:300", "untuned": "ok:500 ok:300"}
     bench.stage(tasks)

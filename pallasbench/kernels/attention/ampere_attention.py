@@ -5,7 +5,7 @@ beside the other's mma. V arrives by cp.async during Q K^T, and the next K durin
 P V. The weights never leave the registers, and no reduction crosses a warp.
 """
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +24,7 @@ from pallasbench.kernels.attention.ampere_scores import (
     scores_of,
     store_rows,
 )
+from pallasbench.kernels.attention.configs import AttentionConfig
 from pallasbench.kernels.attention.online_softmax import (
     Softmax,
     along_rows,
@@ -35,14 +36,11 @@ from pallasbench.kernels.attention.online_softmax import (
 from pallasbench.kernels.attention.tiles import Tiling
 from pallasbench.kernels.device import SWIZZLED, current_device, swizzled
 
-if TYPE_CHECKING:
-    from pallasbench.kernels.attention.flash import AttentionConfig
-
 _Q_ROW_BYTES = 64  # A narrower swizzle takes fewer address registers, and there are none to spare.
 
 
 def attend(
-    q: jax.Array, k: jax.Array, v: jax.Array, causal: bool, config: "AttentionConfig"
+    q: jax.Array, k: jax.Array, v: jax.Array, causal: bool, config: AttentionConfig
 ) -> jax.Array:
     kv_length, head_dim = k.shape[1], k.shape[3]
     _validate(config, head_dim)
@@ -125,7 +123,7 @@ def attend(
     )(*operands).reshape(q.shape)
 
 
-def _validate(config: "AttentionConfig", head_dim: int) -> None:
+def _validate(config: AttentionConfig, head_dim: int) -> None:
     if config.ping_pong or config.persistent or config.polynomial_keys:
         raise Unsupported(
             "on Ampere, flash_attention has no ping_pong, persistent or polynomial_keys; "

@@ -1,6 +1,6 @@
 """`qk_softmax` on Ampere: a block is one warpgroup, which keeps 128 queries in its registers."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,17 +17,15 @@ from pallasbench.kernels.attention.ampere_scores import (
     scores_of,
     store_rows,
 )
+from pallasbench.kernels.attention.configs import QkSoftmaxConfig
 from pallasbench.kernels.attention.online_softmax import Softmax, along_rows, exponent_scale, weigh
 from pallasbench.kernels.attention.tiles import Tiling
 from pallasbench.kernels.device import SWIZZLED, current_device
 
-if TYPE_CHECKING:
-    from pallasbench.kernels.attention.qk_softmax import QkSoftmaxConfig
-
 KEYS = 64
 
 
-def normalise(q: jax.Array, k: jax.Array, config: "QkSoftmaxConfig") -> jax.Array:
+def normalise(q: jax.Array, k: jax.Array, config: QkSoftmaxConfig) -> jax.Array:
     (heads, q_length, head_dim), kv_length = q.shape, k.shape[1]
     _validate(config, head_dim)
     tiling = Tiling((heads, q_length, 1, head_dim), kv_length, False, ROWS, KEYS)
@@ -82,7 +80,7 @@ def normalise(q: jax.Array, k: jax.Array, config: "QkSoftmaxConfig") -> jax.Arra
     )(q, k)
 
 
-def _validate(config: "QkSoftmaxConfig", head_dim: int) -> None:
+def _validate(config: QkSoftmaxConfig, head_dim: int) -> None:
     room = (current_device().smem_bytes // 2 - ROWS * (head_dim + KEYS)) // (KEYS * head_dim)
     if not 2 <= config.stages <= room or config.stagger or config.polynomial_keys:
         raise Unsupported(

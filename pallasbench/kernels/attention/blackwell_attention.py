@@ -9,7 +9,7 @@ then ready when a softmax ends, and each softmax has the time of all four MMAs, 
 """
 
 import functools
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -26,12 +26,10 @@ from pallasbench.kernels._ring import (
     Ring,
     tiles_of_this_block,
 )
+from pallasbench.kernels.attention.configs import AttentionConfig
 from pallasbench.kernels.attention.online_softmax import Softmax, along_rows, exponent_scale, weigh
 from pallasbench.kernels.attention.tiles import Tile, Tiling
 from pallasbench.kernels.device import SWIZZLED, current_device
-
-if TYPE_CHECKING:
-    from pallasbench.kernels.attention.flash import AttentionConfig
 
 ROWS = KEYS = 128  # A consumer's scores in one step.
 STRIP = 64  # Columns of the output that are handled at once.
@@ -49,7 +47,7 @@ class _Signals(NamedTuple):
 
 
 def attend(
-    q: jax.Array, k: jax.Array, v: jax.Array, causal: bool, config: "AttentionConfig"
+    q: jax.Array, k: jax.Array, v: jax.Array, causal: bool, config: AttentionConfig
 ) -> jax.Array:
     head_dim = q.shape[-1]
     _validate(config, head_dim)
@@ -245,7 +243,7 @@ def attend(
     )(q, k, v)
 
 
-def _validate(config: "AttentionConfig", head_dim: int) -> None:
+def _validate(config: AttentionConfig, head_dim: int) -> None:
     if config.keys != KEYS or not config.ping_pong or config.polynomial_keys not in range(0, 65, 8):
         raise Unsupported(
             f"on Blackwell, flash_attention needs {KEYS} keys a step, ping_pong, and "

@@ -7,7 +7,7 @@ issue.
 """
 
 import functools
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +23,7 @@ from pallasbench.kernels._ring import (
     Ring,
     tiles_of_this_block,
 )
+from pallasbench.kernels.attention.configs import AttentionConfig
 from pallasbench.kernels.attention.online_softmax import (
     Softmax,
     along_rows,
@@ -33,15 +34,12 @@ from pallasbench.kernels.attention.online_softmax import (
 from pallasbench.kernels.attention.tiles import Tile, Tiling
 from pallasbench.kernels.device import SWIZZLED, current_device
 
-if TYPE_CHECKING:
-    from pallasbench.kernels.attention.flash import AttentionConfig
-
 ROWS = 64  # Query rows a consumer.
 TILE = CONSUMERS * ROWS  # Query rows a block, and keys a step: only one step meets the diagonal.
 
 
 def attend(
-    q: jax.Array, k: jax.Array, v: jax.Array, causal: bool, config: "AttentionConfig"
+    q: jax.Array, k: jax.Array, v: jax.Array, causal: bool, config: AttentionConfig
 ) -> jax.Array:
     head_dim = q.shape[-1]
     _validate(config, head_dim)
@@ -203,7 +201,7 @@ def _zeros(columns: int) -> jax.Array:
     return filled((ROWS, columns), 0, plgpu.Layout.WGMMA)
 
 
-def _validate(config: "AttentionConfig", head_dim: int) -> None:
+def _validate(config: AttentionConfig, head_dim: int) -> None:
     if config.keys != TILE or config.polynomial_keys:
         raise Unsupported(
             f"on Hopper, flash_attention takes {TILE} keys a step, and no polynomial_keys; "

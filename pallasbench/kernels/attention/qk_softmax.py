@@ -4,15 +4,11 @@ The first pass finds each row's peak and total. The second forms the scores agai
 probability once. That doubles the MMAs, but a matmul and then a softmax would triple the traffic.
 """
 
-import itertools
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import Any
-
 import jax
 
 from pallasbench.errors import Unsupported
 from pallasbench.kernels.attention import ampere_qk_softmax, tma_qk_softmax
+from pallasbench.kernels.attention.configs import QkSoftmaxConfig
 from pallasbench.kernels.device import HALF_DTYPES, current_device, require_dtype
 
 _KERNELS = {
@@ -20,38 +16,6 @@ _KERNELS = {
     9: tma_qk_softmax.normalise,
     10: tma_qk_softmax.normalise,
 }
-
-
-@dataclass(frozen=True)
-class QkSoftmaxConfig:
-    """How `qk_softmax` runs.
-
-    Attributes:
-        stages: The blocks of K that shared memory holds at once.
-        stagger: Half of the SMs run a pass behind, so that some are always writing. Not on Ampere.
-        polynomial_keys: Keys in every 128 whose exponential comes from a polynomial. Not on Ampere.
-    """
-
-    stages: int
-    stagger: bool = False
-    polynomial_keys: int = 0
-
-    @classmethod
-    def choose(cls, q: Any, *_: Any) -> "QkSoftmaxConfig":
-        if (major := current_device().major) == 8:
-            return cls(stages=2 if q.shape[-1] > 64 else 3)  # An SM then holds two blocks.
-        # Exponentials would take a B200 longer than its stores do.
-        return cls(stages=3, stagger=True, polynomial_keys=32 if major == 10 else 0)
-
-    @classmethod
-    def candidates(cls, q: Any, *_: Any) -> Iterator["QkSoftmaxConfig"]:
-        chosen, major = cls.choose(q), current_device().major
-        if major == 8:
-            yield from (cls(stages) for stages in (2, 3, 4, 5))
-            return
-        shares = (0, 16, 32, 48, 64) if major == 10 else (0, 16)
-        for stagger, keys in itertools.product((True, False), shares):
-            yield replace(chosen, stagger=stagger, polynomial_keys=keys)
 
 
 def qk_softmax(q: jax.Array, k: jax.Array, *, config: QkSoftmaxConfig | None = None) -> jax.Array:

@@ -7,7 +7,7 @@ fewer to a block, K's two passes would outrun L2.
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -24,12 +24,10 @@ from pallasbench.kernels._ring import (
     tiles_of_this_block,
 )
 from pallasbench.kernels.activations import LOG2_E
+from pallasbench.kernels.attention.configs import QkSoftmaxConfig
 from pallasbench.kernels.attention.online_softmax import Softmax, exponent_scale, weigh
 from pallasbench.kernels.attention.tiles import Tile, Tiling
 from pallasbench.kernels.device import SWIZZLED, current_device
-
-if TYPE_CHECKING:
-    from pallasbench.kernels.attention.qk_softmax import QkSoftmaxConfig
 
 ROWS = KEYS = 128  # A consumer's scores in one step.
 
@@ -95,7 +93,7 @@ class _Tcgen05:
         return self.scores_tmem.at[:, pl.ds(consumer * KEYS, KEYS)]
 
 
-def normalise(q: jax.Array, k: jax.Array, config: "QkSoftmaxConfig") -> jax.Array:
+def normalise(q: jax.Array, k: jax.Array, config: QkSoftmaxConfig) -> jax.Array:
     (heads, q_length, head_dim), kv_length = q.shape, k.shape[1]
     _validate(config, head_dim)
     tiling = Tiling((heads, q_length, 1, head_dim), kv_length, False, CONSUMERS * ROWS, KEYS)
@@ -229,7 +227,7 @@ def normalise(q: jax.Array, k: jax.Array, config: "QkSoftmaxConfig") -> jax.Arra
     )(q, k)
 
 
-def _validate(config: "QkSoftmaxConfig", head_dim: int) -> None:
+def _validate(config: QkSoftmaxConfig, head_dim: int) -> None:
     spare = current_device().smem_bytes // 2 - CONSUMERS * ROWS * (head_dim + KEYS)
     room = spare // (KEYS * head_dim)
     if not 2 <= config.stages <= room or config.polynomial_keys not in range(0, 65, 8):
