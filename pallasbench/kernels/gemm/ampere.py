@@ -97,7 +97,9 @@ def multiply(product: Product, config: MatmulConfig) -> jax.Array:
                 jnp.int32(0),
                 jnp.int32(stages - 1),
             )
-            return lax.fori_loop(0, k_steps, advance, start)[0]
+            # Always k_steps. ptxas unrolls a short loop whose length it can see, and then spills.
+            steps = k_steps + lax.div(lax.optimization_barrier(lax.axis_index("block")), blocks)
+            return lax.fori_loop(0, steps, advance, start)[0]
 
         def send(tile: Tile, strip: int) -> None:
             values = plgpu.load(out_smem.at[strip], layout=copy_layout)
