@@ -6,7 +6,7 @@ UV := .venv-uv/bin/uv
 # Every worker imports JAX afresh, which is slow without bytecode.
 INSTALL := $(UV) pip install --quiet --compile-bytecode
 PYTEST := $(VENV)/bin/pytest -n 2 --dist worksteal
-RECORDS := results/catalogue
+RECORDS := $(foreach step,run compile,$(addprefix results/catalogue/$(step)-,a100 h100 b200))
 OLDEST := .venv-oldest
 HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && echo yes)
 BENCH_EXTRA := $(if $(HAS_GPU),gpu,triton)
@@ -26,15 +26,15 @@ test-matrix: setup
 	$(PYTEST) -m matrix $(ARGS)
 
 # Interprets and compiles everything for each GPU. Records under docs/measurements/ are added.
-catalogue: setup
-	for gpu in a100 h100 b200; do \
-		$(VENV)/bin/pallasbench run --interpret --correctness-only --seed 0 --gpu $$gpu \
-			--output-dir $(RECORDS)/run-$$gpu && \
-		$(VENV)/bin/pallasbench compile --size LARGE --gpu $$gpu \
-			--output-dir $(RECORDS)/compile-$$gpu || exit 1; \
-	done
-	$(VENV)/bin/python scripts/catalogue_page.py $(RECORDS)/*/run.json \
+catalogue: $(RECORDS)
+	$(VENV)/bin/python scripts/catalogue_page.py $(RECORDS:=/run.json) \
 		$(wildcard docs/measurements/*/run.json)
+
+results/catalogue/run-%: setup
+	$(VENV)/bin/pallasbench run --interpret --correctness-only --seed 0 --gpu $* --output-dir $@
+
+results/catalogue/compile-%: setup
+	$(VENV)/bin/pallasbench compile --size LARGE --gpu $* --output-dir $@
 
 lint: $(VENV)/.has-dev
 	$(VENV)/bin/ruff check .

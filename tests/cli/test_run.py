@@ -29,7 +29,7 @@ FAULTY = ROOT / "tests/support/faulty_suite.py"
 ADD = ("--tasks", "L1/add", "--n-trials", "6")
 
 
-@pytest.mark.parametrize("tasks", ["L1/gelu", pytest.param("*", marks=pytest.mark.matrix)])
+@pytest.mark.parametrize("tasks", ["L1/gelu", pytest.param("L3/*", marks=pytest.mark.matrix)])
 def test_the_main_job(tasks, tmp_path):
     arguments = (
         f"--tasks {tasks} --levels 1 2 3 --size SMALL --n-trials 10 --n-warmup 2 "

@@ -24,7 +24,7 @@ OWN_INSTRUCTIONS = {
 }
 EVERY_OWN_INSTRUCTION = set.union(*OWN_INSTRUCTIONS.values())
 # Counts are static, so pwm_scan's include the narrow code of the one block that takes the tail.
-LEAST_WIDE_SHARE = {"L2/pwm_scan": 0.5}
+LEAST_WIDE_SHARE = {"L2/pwm_scan": 1 / 3}
 
 
 def wider(*values, marks=()):

@@ -192,7 +192,9 @@ def for_own_tiles(block: Any, length: int, size: int, body: Callable[[Any], None
         body(block * size)
     else:
         tiles = pl.loop(*own_tiles(block, length // size, length, size))
-        tiles(lambda i: body(jnp.minimum(i * size, length - size)))
+        # With the common factor outermost, LLVM still sees the alignment that wide accesses need.
+        unit = math.gcd(length, size)
+        tiles(lambda i: body(jnp.minimum(i * (size // unit), (length - size) // unit) * unit))
 
 
 def compiler_params(sums_columns: bool = False) -> Any:
