@@ -1,5 +1,6 @@
 """The commands as a user runs them, in real processes."""
 
+import fnmatch
 import json
 import os
 import pty
@@ -42,7 +43,7 @@ def test_the_main_job(tasks, tmp_path):
     run = Run.read(tmp_path / "results/run.json")
     assert run.complete
     assert (run.environment.device, run.environment.commit) == ("cpu", None)
-    selected = {key for key in SUITE.implementations if tasks in (key[0], "*")}
+    selected = {key for key in SUITE.implementations if fnmatch.fnmatch(key[0], tasks)}
     assert {(r.task, r.impl) for r in run.results} == selected
     for result in run.results:
         if result.impl == "pallas":
@@ -62,7 +63,7 @@ def test_the_main_job(tasks, tmp_path):
     assert [e["value"] for e in entries] == [round(r.median_us, 3) for r in run.results if r.timed]
     assert all("(cpu, host)" in entry["name"] for entry in entries)
     assert "No GPU in use" in done.stderr
-    assert f"/{len(selected)}] L1/gelu pallas: interpreted\n" in done.stderr
+    assert f"/{len(selected)}] {run.results[0].task} pallas: interpreted\n" in done.stderr
     assert "say nothing about a GPU" in done.stdout
     assert "\x1b" not in done.stdout + done.stderr
 

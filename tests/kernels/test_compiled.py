@@ -75,6 +75,8 @@ def faults(result, gpu, folder):
         checks[f"has the wrong instructions: {counts}"] = (
             set(counts) & EVERY_OWN_INSTRUCTION == OWN_INSTRUCTIONS[gpu]
         )
+    if on_tensor_cores and gpu == "a100":  # An SM has 164 KiB, and takes 1 for each block.
+        checks["has no room for a second block"] = result["smem_bytes"] <= 81 * 1024
     if result["size"] != "SMALL":
         checks["leaves work to XLA"] = all("mosaic_gpu_kernel" in m for m in modules)
         checks["leaves SMs idle"] = result["blocks"] >= GPUS[gpu].sms

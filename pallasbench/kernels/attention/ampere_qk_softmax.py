@@ -76,7 +76,8 @@ def normalise(q: jax.Array, k: jax.Array, config: QkSoftmaxConfig) -> jax.Array:
         scratch_types=[plgpu.SMEM(shape, q.dtype, transforms=SWIZZLED) for shape in smem_shapes],
         grid=(tiling.tiles,),
         grid_names=("block",),
-        compiler_params=plgpu.CompilerParams(approx_math=True),
+        # No reduction crosses a warp, and their default scratch would crowd out the second block.
+        compiler_params=plgpu.CompilerParams(approx_math=True, reduction_scratch_bytes=0),
     )(q, k)
 
 
