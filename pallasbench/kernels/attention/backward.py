@@ -1,0 +1,71 @@
+"""Attention, backward: its limits, and the choice of kernels for each GPU."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+
+from pallasbench.errors import Unsupported
+from pallasbench.kernels.attention.backward_config import AttentionBackwardConfig
+from pallasbench.kernels.attention.scoring import Scoring
+from pallasbench.kernels.device import HALF_DTYPES, current_device, require_dtype
+
+_NAME = "flash_attention_backward"
+_WIDTHS = ((64, 64), (128, 128), (192, 128), (256, 256))  # Of Q and K, and of V.
+
+# Each takes (dout, q, k, v, out, lse, scoring, config).
+_KERNELS: dict[int, Callable[..., tuple[jax.Array, jax.Array, jax.Array]]] = {}
+
+
+def flash_attention_backward(
+    dout: jax.Array,
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    out: jax.Array,
+    lse: jax.Array,
+    *,
+    causal: bool = False,
+    window: int | None = None,
+    softcap: float | None = None,
+    scale: float | None = None,
+    config: AttentionBackwardConfig | None = None,
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """dQ, dK and dV, given the `out` and `lse` that `flash_attention` gave for the same keywords.
+
+    Nothing is summed atomically, so the same inputs always give the same bits.
+    """
+    _validate(dout, q, k, v, out, lse)
+    scoring = Scoring(q.shape[3] ** -0.5 if scale is None else scale, causal, window, softcap)
+    if (major := current_device().major) not in _KERNELS:
+        raise Unsupported(f"{_NAME} needs compute capability 8, 9 or 10; this GPU has {major}")
+    config = config or AttentionBackwardConfig.choose(
+        dout, q, k, v, out, lse, causal=causal, window=window, softcap=softcap
+    )
+    return _KERNELS[major](dout, q, k, v, out, lse, scoring, config)
+
+
+def _validate(
+    dout: jax.Array, q: jax.Array, k: jax.Array, v: jax.Array, out: jax.Array, lse: jax.Array
+) -> None:
+    require_dtype(_NAME, HALF_DTYPES, dout, q, k, v, out)
+    got = f"got q {q.shape}, k {k.shape}, v {v.shape}"
+    if any(x.ndim != 4 or x.size == 0 for x in (q, k, v)):
+        raise Unsupported(f"{_NAME} needs (B, S, H, D) operands that are not empty; {got}")
+    batches, queries, heads, head_dim = q.shape
+    if k.shape[:3] != v.shape[:3] or k.shape[::3] != q.shape[::3] or heads % k.shape[2]:
+        raise Unsupported(
+            f"{_NAME} needs q (B, Sq, H, D), k (B, Sk, Hkv, D) and v (B, Sk, Hkv, Dv), "
+            f"where Hkv divides H; {got}"
+        )
+    if (head_dim, v.shape[3]) not in _WIDTHS:
+        raise Unsupported(f"{_NAME} needs (D, Dv) to be one of {_WIDTHS}; {got}")
+    if queries % 8 or k.shape[1] % 8:
+        raise Unsupported(f"{_NAME} needs lengths that are multiples of 8; {got}")
+    if not dout.shape == out.shape == (shape := (*q.shape[:3], v.shape[3])):
+        raise Unsupported(f"{_NAME} needs dout and out {shape}; got {dout.shape} and {out.shape}")
+    if lse.shape != (batches, heads, queries) or lse.dtype != jnp.float32:
+        raise Unsupported(
+            f"{_NAME} needs lse {(batches, heads, queries)} in float32; "
+            f"got {lse.shape} in {lse.dtype}"
+        )

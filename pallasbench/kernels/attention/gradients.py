@@ -1,0 +1,148 @@
+"""What the backward kernels of every GPU share: which blocks meet, and P and dS within a block.
+
+With P = exp(score - lse) and delta = rowsum(dO * O):
+
+    dV = P^T dO      dS = P * (dO V^T - delta)      dQ = scale dS K      dK = scale dS^T Q
+
+A kernel that sums over queries forms its blocks `transposed`, with a row for each key.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallasbench.kernels.activations import LOG2_E
+from pallasbench.kernels.attention.scoring import Scoring
+
+
+class Span(NamedTuple):
+    """The blocks in [first, end) meet a tile. Those in [first_clear, end_clear) need no mask.
+
+    The four never decrease, and are all equal if nothing meets the tile.
+    """
+
+    first: Any
+    first_clear: Any
+    end_clear: Any
+    end: Any
+
+    @property
+    def steps(self) -> Any:
+        return self.end - self.first
+
+    def is_clear(self, block: Any) -> Any:
+        return (block >= self.first_clear) & (block < self.end_clear)
+
+
+@dataclass(frozen=True)
+class Band:
+    """The pairs of a query and a key that take part."""
+
+    q_length: int
+    kv_length: int
+    scoring: Scoring
+
+    def keys_seen(self, first_query: Any, queries: int, block: int) -> Span:
+        """The blocks of keys that these queries see. A ragged last block is never clear."""
+        blocks, whole = pl.cdiv(self.kv_length, block), self.kv_length // block
+        if not self.scoring.causal:
+            return Span(0, 0, whole, blocks)
+        diagonal, window = first_query + self._shift, self.scoring.window
+        end = _blocks(diagonal + queries + block - 1, block, 0, blocks)
+        first = first_clear = 0
+        if window is not None:
+            first = _blocks(diagonal - window + 1, block, 0, end)
+            first_clear = _blocks(diagonal + queries - window + block - 1, block, first, end)
+        return Span(first, first_clear, _blocks(diagonal + 1, block, first_clear, end), end)
+
+    def queries_seeing(self, first_key: Any, keys: int, block: int) -> Span:
+        """The blocks of queries that see these keys.
+
+        A ragged last block may be clear: an lse of +inf hides the queries beyond the end.
+        """
+        blocks = pl.cdiv(self.q_length, block)
+        if not self.scoring.causal:
+            return Span(0, 0, blocks, blocks)
+        diagonal, window = first_key - self._shift, self.scoring.window
+        first, end = _blocks(diagonal, block, 0, blocks), blocks
+        if window is not None:
+            end = _blocks(diagonal + keys + window + block - 2, block, first, blocks)
+        first_clear = _blocks(diagonal + keys + block - 2, block, first, end)
+        end_clear = end if window is None else _blocks(diagonal + window, block, first_clear, end)
+        return Span(first, first_clear, end_clear, end)
+
+    def mask(
+        self, x: jax.Array, first_query: Any, first_key: Any, layout: Any, *, transposed: bool
+    ) -> jax.Array:
+        """Puts -inf at the pairs that take no part.
+
+        Rows that lie beyond the end are left to the store, which must drop them.
+        """
+        if transposed and not self.scoring.causal:
+            return x
+        # In strips, the comparisons are with constants. Whole, each column would take a register.
+        strip = (x.shape[0], 8)
+        row, column = (plgpu.broadcasted_iota(jnp.int32, strip, i, layout=layout) for i in (0, 1))
+        diagonal, window = first_query + self._shift - first_key, self.scoring.window
+        if not self.scoring.causal:
+            edge = self.kv_length - 1 - first_key - column
+        else:
+            edge = row - column + (-diagonal if transposed else diagonal)
+
+        def visible(i: int) -> jax.Array:
+            seen = edge <= i if transposed else edge >= i
+            if window is None:
+                return seen
+            return seen & (edge > i - window if transposed else edge < i + window)
+
+        strips = [jnp.where(visible(i), x[:, i : i + 8], -jnp.inf) for i in range(0, x.shape[1], 8)]
+        return jnp.concatenate(strips, axis=1)
+
+    @property
+    def _shift(self) -> int:
+        return self.kv_length - self.q_length
+
+
+def base2(lse: jax.Array) -> jax.Array:
+    """The lse that `weights_of` takes. A row that sees no key gets +inf, and so weights of 0."""
+    return jnp.where(lse == -jnp.inf, jnp.inf, lse * LOG2_E)
+
+
+def weights_of(
+    products: jax.Array,
+    lse2: jax.Array,
+    scoring: Scoring,
+    mask: Callable[[jax.Array], jax.Array] | None = None,
+    *,
+    transposed: bool,
+) -> tuple[jax.Array, jax.Array]:
+    """From raw q.k: P, and P times the slope of the cap, which is P again if there is none."""
+    factor, slope = scoring.scale, None
+    if (cap := scoring.softcap) is not None:
+        products = jnp.tanh(products * (scoring.scale / cap))
+        factor, slope = cap, 1 - products * products
+    exponents = products * (factor * LOG2_E) - _per_query(lse2, products, transposed)
+    weights = jnp.exp2(mask(exponents) if mask else exponents)
+    return weights, weights if slope is None else weights * slope
+
+
+def score_gradients(
+    sloped_weights: jax.Array, dweights: jax.Array, delta: jax.Array, *, transposed: bool
+) -> jax.Array:
+    """dS, from dO V^T. The scale is left out: apply it once, to the finished dQ or dK."""
+    return sloped_weights * (dweights - _per_query(delta, dweights, transposed))
+
+
+def _per_query(x: jax.Array, like: jax.Array, transposed: bool) -> jax.Array:
+    return lax.broadcast_in_dim(x, like.shape, [1 if transposed else 0])
+
+
+def _blocks(positions: Any, block: int, least: Any, most: Any) -> jax.Array:
+    """Whole blocks in that many positions. Rounding a negative count towards 0 changes nothing."""
+    return jnp.clip(lax.div(jnp.int32(positions), jnp.int32(block)), least, most)
