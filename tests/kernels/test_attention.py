@@ -5,6 +5,7 @@ import itertools
 import re
 from collections import Counter
 from dataclasses import replace
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 import sass
 from harness import CATALOGUE, case, needs, run_in_workers, run_one
 from pallasbench import Unsupported, packages
+from pallasbench.kernels.activations import LOG2_E
 from pallasbench.kernels.attention import blackwell_attention
 from pallasbench.kernels.attention.configs import AttentionConfig, QkSoftmaxConfig
 from pallasbench.kernels.attention.flash import flash_attention
@@ -48,12 +50,11 @@ causal_attention = functools.partial(flash_attention, causal=True)
     [
         (flash_attention, [jax.ShapeDtypeStruct(QKV[0].shape, "float32")] * 3, "or float16"),
         (flash_attention, QK + QK[:1], r"\(B, S, H, D\)"),
-        (flash_attention, [QKV[0], *qkv(256, 256, heads=1)[1:]], "alike but for S"),
-        (flash_attention, qkv(256, 256, head_dim=96), "64 or 128"),
+        (flash_attention, [QKV[0], *qkv(256, 256, heads=3)[1:]], "a multiple of k's"),
+        (flash_attention, qkv(256, 256, head_dim=96), "64, 128 or 256"),
         (flash_attention, qkv(256, 199), "multiples of 8"),
         (flash_attention, qkv(64, 256), "from 128 up"),
         (flash_attention, qkv(256, 256, heads=0), "a head or more"),
-        (flash_attention, qkv(128, 128, heads=2**17), r"below 2\^24"),
         (causal_attention, qkv(256, 128), "as many keys"),
         (causal_attention, qkv(256, 320), "multiple of 128 more"),
         (qk_softmax, [QK[0], bf16(1, 256, 128)], "alike but for S"),
@@ -107,23 +108,48 @@ def test_every_candidate_traces_and_the_default_is_one(gpu, head_dim):
 
 
 @pytest.mark.parametrize(
-    ("causal", "slide_back", "rows", "keys"),
-    [(True, True, 128, 48), (True, False, 256, 128), (False, False, 128, 128)],
+    ("queries", "kv_length", "rows", "keys", "causal", "window", "slide_back"),
+    [
+        (1000, 1128, 128, 48, True, None, True),
+        (1000, 1001, 256, 128, True, None, False),
+        (1000, 333, 128, 80, True, None, False),
+        (1000, 1128, 128, 48, True, 400, False),
+        (1000, 600, 192, 128, True, 1, False),
+        (1000, 1128, 128, 176, False, None, False),
+    ],
 )
-def test_tiles_cover_every_query_and_mask_every_step_that_needs_it(causal, slide_back, rows, keys):
-    tiling = Tiling((2, 1000, 3, 64), 1128, causal, rows, keys)
+def test_tiles_cover_every_query_and_mask_just_the_steps_that_need_it(
+    queries, kv_length, rows, keys, causal, window, slide_back
+):
+    tiling = Tiling((2, queries, 6, 64), (2, kv_length, 3, 64), rows, keys, causal, window)
     locate = jax.jit(jax.vmap(functools.partial(tiling.locate, slide_back=slide_back)))
     tiles = np.transpose(locate(np.arange(tiling.tiles, dtype=np.int32)))
-    visible = np.tri(1000, 1128, 128 if causal else 1128, dtype=bool)
-    covered = np.zeros((2, 3, 1000), bool)
-    for batch, head, first_row, steps, clear in tiles:
+    visible = np.tri(queries, kv_length, kv_length - queries if causal else kv_length, dtype=bool)
+    if window:
+        visible &= ~np.tri(queries, kv_length, kv_length - queries - window, dtype=bool)
+    visible = np.pad(visible, ((0, 0), (0, -kv_length % keys))).reshape(queries, -1, keys)
+    covered = np.zeros((2, 6, queries), bool)
+    for batch, head, kv_head, first_row, start, clear_start, clear_end, end in tiles:
         covered[batch, head, first_row : first_row + rows] = True
         seen = visible[first_row : first_row + rows]
         assert len(seen) == rows or not slide_back
-        assert steps == -(-seen.any(axis=0).sum() // keys)
-        assert clear == seen.all(axis=0).sum() // keys
+        assert kv_head == head // 2
+        assert start <= clear_start <= clear_end <= end
+        assert list(range(start, end)) == list(np.flatnonzero(seen.any(axis=(0, 2))))
+        assert list(range(clear_start, clear_end)) == list(np.flatnonzero(seen.all(axis=(0, 2))))
     assert covered.all()
-    assert list(tiles[:, 3]) == sorted(tiles[:, 3], reverse=True)
+    if causal:
+        assert list(tiles[:, -1]) == sorted(tiles[:, -1], reverse=True)
+
+
+def test_a_row_that_sees_no_key_gives_zero_and_an_lse_of_minus_infinity():
+    hidden = np.full((2, 8), -np.inf, np.float32)
+    late = np.float32([hidden[0], [-1e4] * 8])
+    with mock.patch.object(plgpu, "layout_cast", lambda x, _: x):
+        softmax = Softmax.empty(2, plgpu.Layout.WGMMA)
+    softmax, weights, _ = softmax.add(hidden, LOG2_E)[0].add(late, LOG2_E)
+    np.testing.assert_allclose(weights.sum(axis=1) * softmax.reciprocal(), [0, 1], rtol=1e-6)
+    np.testing.assert_allclose(softmax.lse(), [-np.inf, np.log(8) - 1e4], rtol=1e-6)
 
 
 def test_mmas_result_and_left_operand_list_the_same_elements():

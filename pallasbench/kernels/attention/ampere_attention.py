@@ -28,11 +28,11 @@ from pallasbench.kernels.attention.configs import AttentionConfig
 from pallasbench.kernels.attention.online_softmax import (
     Softmax,
     along_rows,
-    exponent_scale,
     filled,
     hide,
     weigh,
 )
+from pallasbench.kernels.attention.scoring import Scoring
 from pallasbench.kernels.attention.tiles import Tiling
 from pallasbench.kernels.device import SWIZZLED, current_device, swizzled
 
@@ -40,13 +40,19 @@ _Q_ROW_BYTES = 64  # A narrower swizzle takes fewer address registers, and there
 
 
 def attend(
-    q: jax.Array, k: jax.Array, v: jax.Array, causal: bool, config: AttentionConfig
-) -> jax.Array:
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    scoring: Scoring,
+    config: AttentionConfig,
+    with_lse: bool,
+) -> tuple[jax.Array, jax.Array | None]:
+    _validate_problem(q, k, scoring, with_lse)
     kv_length, head_dim = k.shape[1], k.shape[3]
     _validate(config, head_dim)
     stages, keys = config.k_stages, config.keys
-    tiling = Tiling(q.shape, kv_length, causal, ROWS, keys)
-    scale = exponent_scale(head_dim)
+    tiling = Tiling(q.shape, k.shape, ROWS, keys, scoring.causal)
+    scale = scoring.exponent_scale
 
     def attention_body(
         q_gmem: Any, k_gmem: Any, v_gmem: Any, out_gmem: Any, q_smem: Any, k_smem: Any, v_smem: Any
@@ -66,7 +72,7 @@ def attend(
             fetch(gmem.at[tile.batch, pl.ds(first_key(step), keys), head], smem.at[slot(step)])
 
         def mask(step: jax.Array, scores: jax.Array) -> jax.Array:
-            if causal:
+            if scoring.causal:
                 scores = tiling.mask(scores, tile.first_row, first_key(step), SCORES)
             if kv_length % keys:
                 scores = hide(scores, SCORES, lambda _: step * keys - first_key(step), before=True)
@@ -81,7 +87,9 @@ def attend(
             plgpu.wait_gmem_to_smem(2 * (stages - 1))
             fetch_step(k_gmem, k_smem, step + stages)
             if tiling.masked:
-                scores = lax.cond(step < tile.clear, lambda x: x, lambda x: mask(step, x), scores)
+                scores = lax.cond(
+                    step < tile.clear_end, lambda x: x, lambda x: mask(step, x), scores
+                )
             softmax, rescale = softmax.lag(scores, scale)
             moved = any_in_warp(rescale < 1, SCORES.reduce(1))
             out = lax.cond(moved, lambda x: x * along_rows(rescale, x), lambda x: x, out)
@@ -110,7 +118,7 @@ def attend(
 
     # cp.async tiles the last two axes, and squeezes none between them.
     operands = [x.reshape(*x.shape[:2], -1) for x in (q, k, v)]
-    return plgpu.kernel(
+    out = plgpu.kernel(
         attention_body,
         out_type=jax.ShapeDtypeStruct(operands[0].shape, q.dtype),
         scratch_types=[
@@ -120,7 +128,25 @@ def attend(
         grid=(tiling.tiles,),
         grid_names=("block",),
         compiler_params=plgpu.CompilerParams(approx_math=True),
-    )(*operands).reshape(q.shape)
+    )(*operands)
+    return out.reshape(q.shape), None
+
+
+def _validate_problem(q: jax.Array, k: jax.Array, scoring: Scoring, with_lse: bool) -> None:
+    where, got = "on Ampere, flash_attention", f"got q {q.shape}, k {k.shape}"
+    if with_lse or scoring.window or scoring.softcap:
+        raise Unsupported(f"{where} has no window, softcap or lse; got {scoring}")
+    if q.shape[2] != k.shape[2] or q.shape[3] not in (64, 128):
+        raise Unsupported(f"{where} needs as many heads of k as of q, 64 or 128 wide; {got}")
+    if q.shape[2] * q.shape[3] >= 2**24:  # Offsets within a tile of 128 rows are 32 bits wide.
+        raise Unsupported(f"{where} needs H * D below 2^24; {got}")
+    queries, keys = q.shape[1], k.shape[1]
+    if queries % 8 or keys % 8 or min(queries, keys) < 128:
+        raise Unsupported(f"{where} needs lengths that are multiples of 8, from 128 up; {got}")
+    if scoring.causal and (keys < queries or (keys - queries) % 128):
+        raise Unsupported(
+            f"{where} needs as many keys as queries, or a multiple of 128 more, if causal; {got}"
+        )
 
 
 def _validate(config: AttentionConfig, head_dim: int) -> None:

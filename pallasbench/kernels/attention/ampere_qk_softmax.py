@@ -28,13 +28,13 @@ KEYS = 64
 def normalise(q: jax.Array, k: jax.Array, config: QkSoftmaxConfig) -> jax.Array:
     (heads, q_length, head_dim), kv_length = q.shape, k.shape[1]
     _validate(config, head_dim)
-    tiling = Tiling((heads, q_length, 1, head_dim), kv_length, False, ROWS, KEYS)
+    tiling = Tiling((heads, q_length, 1, head_dim), (heads, kv_length, 1, head_dim), ROWS, KEYS)
     stages, steps, scale = config.stages, kv_length // KEYS, exponent_scale(head_dim)
 
     def qk_softmax_body(
         q_gmem: Any, k_gmem: Any, out_gmem: Any, q_smem: Any, k_smem: Any, out_smem: Any
     ) -> None:
-        head, _, first_row, *_ = tiling.locate(lax.axis_index("block"), slide_back=True)
+        head, _, _, first_row, *_ = tiling.locate(lax.axis_index("block"), slide_back=True)
 
         def slot(step: Any) -> Any:
             return k_smem.at[lax.rem(jnp.int32(step), jnp.int32(stages))]

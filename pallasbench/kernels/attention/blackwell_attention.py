@@ -27,7 +27,8 @@ from pallasbench.kernels._ring import (
     tiles_of_this_block,
 )
 from pallasbench.kernels.attention.configs import AttentionConfig
-from pallasbench.kernels.attention.online_softmax import Softmax, along_rows, exponent_scale, weigh
+from pallasbench.kernels.attention.online_softmax import Softmax, along_rows, weigh
+from pallasbench.kernels.attention.scoring import Scoring
 from pallasbench.kernels.attention.tiles import Tile, Tiling
 from pallasbench.kernels.device import SWIZZLED, current_device
 
@@ -47,13 +48,19 @@ class _Signals(NamedTuple):
 
 
 def attend(
-    q: jax.Array, k: jax.Array, v: jax.Array, causal: bool, config: AttentionConfig
-) -> jax.Array:
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    scoring: Scoring,
+    config: AttentionConfig,
+    with_lse: bool,
+) -> tuple[jax.Array, jax.Array | None]:
+    _validate_problem(q, k, scoring, with_lse)
     head_dim = q.shape[-1]
     _validate(config, head_dim)
-    tiling = Tiling(q.shape, k.shape[1], causal, rows=CONSUMERS * ROWS, keys=KEYS)
+    tiling = Tiling(q.shape, k.shape, CONSUMERS * ROWS, KEYS, scoring.causal)
     blocks = tiling.blocks(config.persistent)
-    scale = exponent_scale(head_dim)
+    scale = scoring.exponent_scale
 
     def attention_body(
         q_gmem: Any,
@@ -174,9 +181,9 @@ def attend(
             tile = locate(turn)
             # One loop with a branch around the mask would copy the scores at every step.
             clear, masked = (functools.partial(soften, tile, flag) for flag in (False, True))
-            softmax = lax.fori_loop(0, tile.clear, clear, Softmax.empty(ROWS, LAYOUT))
+            softmax = lax.fori_loop(0, tile.clear_end, clear, Softmax.empty(ROWS, LAYOUT))
             if tiling.masked:
-                softmax = lax.fori_loop(tile.clear, tile.steps, masked, softmax)
+                softmax = lax.fori_loop(tile.clear_end, tile.steps, masked, softmax)
             reciprocal = 1 / softmax.total
             rows = pl.ds(tile.first_row + warpgroup * ROWS, ROWS)
             plgpu.barrier_wait(signals.summed.at[warpgroup])
@@ -222,7 +229,7 @@ def attend(
 
     slots = (CONSUMERS, config.k_stages, config.v_stages)
     smem_shapes = [*((n, ROWS, head_dim) for n in slots), (CONSUMERS, ROWS, STRIP)]
-    return plgpu.kernel(
+    out = plgpu.kernel(
         attention_body,
         out_type=jax.ShapeDtypeStruct(q.shape, q.dtype),
         scratch_types=[
@@ -241,6 +248,22 @@ def attend(
         thread_name="warpgroup",
         compiler_params=plgpu.CompilerParams(approx_math=True),
     )(q, k, v)
+    return out, None
+
+
+def _validate_problem(q: jax.Array, k: jax.Array, scoring: Scoring, with_lse: bool) -> None:
+    where, got = "on Blackwell, flash_attention", f"got q {q.shape}, k {k.shape}"
+    if with_lse or scoring.window or scoring.softcap:
+        raise Unsupported(f"{where} has no window, softcap or lse; got {scoring}")
+    if q.shape[2] != k.shape[2] or q.shape[3] not in (64, 128):
+        raise Unsupported(f"{where} needs as many heads of k as of q, 64 or 128 wide; {got}")
+    queries, keys = q.shape[1], k.shape[1]
+    if queries % 8 or keys % 8 or min(queries, keys) < 128:
+        raise Unsupported(f"{where} needs lengths that are multiples of 8, from 128 up; {got}")
+    if scoring.causal and (keys < queries or (keys - queries) % 128):
+        raise Unsupported(
+            f"{where} needs as many keys as queries, or a multiple of 128 more, if causal; {got}"
+        )
 
 
 def _validate(config: AttentionConfig, head_dim: int) -> None:

@@ -3,9 +3,11 @@
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from pallasbench.kernels.device import current_device
+
+_FLAGS = (True, False)
 
 
 @dataclass(frozen=True)
@@ -29,31 +31,65 @@ class AttentionConfig:
     polynomial_keys: int = 0
 
     @classmethod
-    def choose(cls, q: Any, *_: Any, causal: bool = False) -> "AttentionConfig":
-        major, wide = current_device().major, q.shape[-1] > 64
-        if major == 8:
-            # The most keys that do not spill, and the most stages that leave an SM two blocks.
-            return cls(1, 1, False, False, keys=48) if wide else cls(2, 2, False, False, keys=64)
-        # Causal tiles differ in length, and are left to the hardware's scheduler to balance.
-        stages, persistent = 2 if wide else 3, not causal
-        if major == 10:
-            return cls(stages, stages, True, persistent, polynomial_keys=32)
-        # K is released only after the softmax, so it gets the odd stage.
-        return cls(stages + 1, stages, True, persistent)
+    def choose(cls, q: Any, k: Any = None, v: Any = None, **keywords: Any) -> "AttentionConfig":
+        """Takes the kernel's operands and keywords. K and V are like Q unless they are given."""
+        return next(_search(q, k, v, **keywords))
 
     @classmethod
-    def candidates(cls, q: Any, *_: Any, causal: bool = False) -> Iterator["AttentionConfig"]:
-        chosen, flags = cls.choose(q, causal=causal), (True, False)
-        if current_device().major == 8:
-            sizes = (32, 48, 64) if q.shape[-1] > 64 else (64, 96, 128)
-            for stages, keys in itertools.product((1, 2), sizes):
-                yield replace(chosen, k_stages=stages, v_stages=stages, keys=keys)
-        elif current_device().major == 10:
-            for persistent, keys in itertools.product(flags, (0, 16, 32, 48, 64)):
-                yield replace(chosen, persistent=persistent, polynomial_keys=keys)
-        else:
-            for stages, turns, persistent in itertools.product((chosen.k_stages, 2), flags, flags):
-                yield replace(chosen, k_stages=stages, ping_pong=turns, persistent=persistent)
+    def candidates(
+        cls, q: Any, k: Any = None, v: Any = None, **keywords: Any
+    ) -> Iterator["AttentionConfig"]:
+        return iter(dict.fromkeys(_search(q, k, v, **keywords)))
+
+
+class _Problem(NamedTuple):
+    q_shape: tuple[int, ...]
+    k_shape: tuple[int, ...]
+    v_shape: tuple[int, ...]
+    causal: bool
+    window: int | None
+    softcap: float | None
+
+
+def _search(
+    q: Any,
+    k: Any,
+    v: Any,
+    *,
+    causal: bool = False,
+    window: int | None = None,
+    softcap: float | None = None,
+    **_: Any,
+) -> Iterator[AttentionConfig]:
+    """The heuristic's choice, and then what else is worth trying."""
+    k = q if k is None else k
+    problem = _Problem(q.shape, k.shape, (k if v is None else v).shape, causal, window, softcap)
+    return {8: _on_ampere, 10: _on_blackwell}.get(current_device().major, _on_hopper)(problem)
+
+
+def _on_ampere(problem: _Problem) -> Iterator[AttentionConfig]:
+    # The most keys that do not spill, and the most stages that leave an SM two blocks.
+    wide = problem.q_shape[-1] > 64
+    stages, keys = (1, 48) if wide else (2, 64)
+    yield AttentionConfig(stages, stages, False, False, keys)
+    for stages, keys in itertools.product((1, 2), (32, 48, 64) if wide else (64, 96, 128)):
+        yield AttentionConfig(stages, stages, False, False, keys)
+
+
+def _on_blackwell(problem: _Problem) -> Iterator[AttentionConfig]:
+    # Causal tiles differ in length, and are left to the hardware's scheduler to balance.
+    stages = 2 if problem.q_shape[-1] > 64 else 3
+    yield (chosen := AttentionConfig(stages, stages, True, not problem.causal, polynomial_keys=32))
+    for persistent, keys in itertools.product(_FLAGS, (0, 16, 32, 48, 64)):
+        yield replace(chosen, persistent=persistent, polynomial_keys=keys)
+
+
+def _on_hopper(problem: _Problem) -> Iterator[AttentionConfig]:
+    # K is released only after the softmax, so it gets the odd stage.
+    stages = 2 if problem.q_shape[-1] > 64 else 3
+    yield (chosen := AttentionConfig(stages + 1, stages, True, not problem.causal))
+    for stages, turns, persistent in itertools.product((chosen.k_stages, 2), _FLAGS, _FLAGS):
+        yield replace(chosen, k_stages=stages, ping_pong=turns, persistent=persistent)
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,17 @@
 """Attention, forward: its limits, and the choice of a kernel for each GPU."""
 
+from typing import Any
+
 import jax
 
 from pallasbench.errors import Unsupported
 from pallasbench.kernels.attention import ampere_attention, blackwell_attention, hopper_attention
 from pallasbench.kernels.attention.configs import AttentionConfig
+from pallasbench.kernels.attention.scoring import Scoring
 from pallasbench.kernels.device import HALF_DTYPES, current_device, require_dtype
 
 _KERNELS = {8: ampere_attention.attend, 9: hopper_attention.attend, 10: blackwell_attention.attend}
+_HEAD_DIMS = ((64, 64), (128, 128), (192, 128), (256, 256))  # Of q and k, and of v.
 
 
 def flash_attention(
@@ -16,35 +20,49 @@ def flash_attention(
     v: jax.Array,
     *,
     causal: bool = False,
+    window: int | None = None,
+    softcap: float | None = None,
+    scale: float | None = None,
+    return_lse: bool = False,
     config: AttentionConfig | None = None,
-) -> jax.Array:
-    """softmax(Q K^T / sqrt(D)) V over (B, S, H, D). A causal mask is aligned to the last row."""
-    _validate(q, k, v, causal)
+) -> Any:
+    """softmax(Q K^T / sqrt(D)) V over (B, S, H, D). K and V may have fewer heads than Q.
+
+    Args:
+        causal: Masks the future, aligned to the last row. A row that sees no key gives zeros.
+        window: With `causal`, how many keys a query sees, its own included.
+        softcap: Scaled scores become `softcap * tanh(score / softcap)`.
+        scale: In place of 1 / sqrt(D).
+        return_lse: Also gives each row's log of its sum of exponentials, as (B, H, S) in f32.
+    """
+    _validate(q, k, v)
     if (major := current_device().major) not in _KERNELS:
         raise Unsupported(
             f"flash_attention needs compute capability 8, 9 or 10; this GPU has {major}"
         )
-    config = config or AttentionConfig.choose(q, causal=causal)
-    return _KERNELS[major](q, k, v, causal, config)
+    scoring = Scoring(q.shape[-1] ** -0.5 if scale is None else scale, causal, window, softcap)
+    config = config or AttentionConfig.choose(
+        q, k, v, causal=causal, window=window, softcap=softcap
+    )
+    out, lse = _KERNELS[major](q, k, v, scoring, config, return_lse)
+    return (out, lse) if return_lse else out
 
 
-def _validate(q: jax.Array, k: jax.Array, v: jax.Array, causal: bool) -> None:
+def _validate(q: jax.Array, k: jax.Array, v: jax.Array) -> None:
+    """What holds on every GPU. Each kernel adds its own limits."""
     require_dtype("flash_attention", HALF_DTYPES, q, k, v)
     got = f"got q {q.shape}, k {k.shape}, v {v.shape}"
-    if q.ndim != 4 or k.shape != v.shape or k.shape[:1] + k.shape[2:] != q.shape[:1] + q.shape[2:]:
-        raise Unsupported(f"flash_attention needs (B, S, H, D) operands alike but for S; {got}")
-    if q.shape[3] not in (64, 128):
-        raise Unsupported(f"flash_attention needs a head dimension of 64 or 128; {got}")
-    if q.shape[2] * q.shape[3] >= 2**24:  # Offsets within a tile of 128 rows are 32 bits wide.
-        raise Unsupported(f"flash_attention needs H * D below 2^24; {got}")
-    queries, keys = q.shape[1], k.shape[1]
-    if queries % 8 or keys % 8 or min(queries, keys) < 128 or q.size == 0:
+    if {q.ndim, k.ndim, v.ndim} != {4} or k.shape[:3] != v.shape[:3] or q.shape[0] != k.shape[0]:
         raise Unsupported(
-            f"flash_attention needs a head or more, and lengths that are multiples of 8, "
-            f"from 128 up; {got}"
+            f"flash_attention needs (B, S, H, D) operands of one B, and k and v alike but for D; "
+            f"{got}"
         )
-    if causal and (keys < queries or (keys - queries) % 128):
+    if q.shape[3] != k.shape[3] or (k.shape[3], v.shape[3]) not in _HEAD_DIMS:
         raise Unsupported(
-            "causal flash_attention needs as many keys as queries, "
-            f"or a multiple of 128 more; {got}"
+            "flash_attention needs a head dimension of 64, 128 or 256, or 192 with 128 for v; "
+            f"{got}"
         )
+    if q.size == 0 or k.size == 0:
+        raise Unsupported(f"flash_attention needs a head or more, a query and a key; {got}")
+    if q.shape[2] % k.shape[2]:
+        raise Unsupported(f"flash_attention needs q's heads to be a multiple of k's; {got}")

@@ -27,10 +27,10 @@ from pallasbench.kernels.attention.configs import AttentionConfig
 from pallasbench.kernels.attention.online_softmax import (
     Softmax,
     along_rows,
-    exponent_scale,
     filled,
     weigh,
 )
+from pallasbench.kernels.attention.scoring import Scoring
 from pallasbench.kernels.attention.tiles import Tile, Tiling
 from pallasbench.kernels.device import SWIZZLED, current_device
 
@@ -39,13 +39,19 @@ TILE = CONSUMERS * ROWS  # Query rows a block, and keys a step: only one step me
 
 
 def attend(
-    q: jax.Array, k: jax.Array, v: jax.Array, causal: bool, config: AttentionConfig
-) -> jax.Array:
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    scoring: Scoring,
+    config: AttentionConfig,
+    with_lse: bool,
+) -> tuple[jax.Array, jax.Array | None]:
+    _validate_problem(q, k, scoring, with_lse)
     head_dim = q.shape[-1]
     _validate(config, head_dim)
-    tiling = Tiling(q.shape, k.shape[1], causal, rows=TILE, keys=TILE)
+    tiling = Tiling(q.shape, k.shape, TILE, TILE, scoring.causal)
     blocks = tiling.blocks(config.persistent)
-    scale = exponent_scale(head_dim)
+    scale = scoring.exponent_scale
 
     def locate(turn: jax.Array) -> Tile:
         return tiling.locate(lax.axis_index("block") + turn * blocks)
@@ -181,7 +187,7 @@ def attend(
             plgpu.wait_smem_to_gmem(0)
 
     smem_rows = [(TILE,), (config.k_stages, TILE), (config.v_stages, TILE), (CONSUMERS, ROWS)]
-    return plgpu.kernel(
+    out = plgpu.kernel(
         attention_body,
         out_type=jax.ShapeDtypeStruct(q.shape, q.dtype),
         scratch_types=[
@@ -195,10 +201,26 @@ def attend(
         thread_name="warpgroup",
         compiler_params=plgpu.CompilerParams(approx_math=True),
     )(q, k, v)
+    return out, None
 
 
 def _zeros(columns: int) -> jax.Array:
     return filled((ROWS, columns), 0, plgpu.Layout.WGMMA)
+
+
+def _validate_problem(q: jax.Array, k: jax.Array, scoring: Scoring, with_lse: bool) -> None:
+    where, got = "on Hopper, flash_attention", f"got q {q.shape}, k {k.shape}"
+    if with_lse or scoring.window or scoring.softcap:
+        raise Unsupported(f"{where} has no window, softcap or lse; got {scoring}")
+    if q.shape[2] != k.shape[2] or q.shape[3] not in (64, 128):
+        raise Unsupported(f"{where} needs as many heads of k as of q, 64 or 128 wide; {got}")
+    queries, keys = q.shape[1], k.shape[1]
+    if queries % 8 or keys % 8 or min(queries, keys) < 128:
+        raise Unsupported(f"{where} needs lengths that are multiples of 8, from 128 up; {got}")
+    if scoring.causal and (keys < queries or (keys - queries) % 128):
+        raise Unsupported(
+            f"{where} needs as many keys as queries, or a multiple of 128 more, if causal; {got}"
+        )
 
 
 def _validate(config: AttentionConfig, head_dim: int) -> None:

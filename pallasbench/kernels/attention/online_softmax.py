@@ -9,6 +9,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallasbench.kernels.activations import LOG2_E
 
+# The peak of a row that has seen no key. With -inf, its weights would be exp2(-inf + inf).
+_NO_PEAK = -(2.0**127)
 _HEADROOM = 8
 _ROUNDER = 1.5 * 2**23
 
@@ -55,8 +57,8 @@ class Softmax(NamedTuple):
 
     @classmethod
     def empty(cls, rows: int, layout: Any) -> "Softmax":
-        """`layout` is that of the scores. Every row must see a key in its first step."""
-        return cls(*(filled((rows,), value, layout.reduce(1)) for value in (-jnp.inf, 0)))
+        """`layout` is that of the scores."""
+        return cls(*(filled((rows,), value, layout.reduce(1)) for value in (_NO_PEAK, 0)))
 
     def add(
         self, scores: jax.Array, scale: float, polynomial_keys: int = 0
@@ -80,6 +82,14 @@ class Softmax(NamedTuple):
 
     def including(self, weights: jax.Array) -> "Softmax":
         return Softmax(self.peak, self.total + weights.sum(axis=1))
+
+    def reciprocal(self) -> jax.Array:
+        """The factor that normalises each row's sum of values. A row that saw no key stays 0."""
+        return 1 / jnp.where(self.total == 0, 1, self.total)
+
+    def lse(self) -> jax.Array:
+        """The natural log of each row's sum of exponentials, which is -inf if it saw no key."""
+        return self.peak * (1 / LOG2_E) + jnp.log(self.total)
 
 
 def hide(scores: jax.Array, layout: Any, room: Any, *, before: bool = False) -> jax.Array:

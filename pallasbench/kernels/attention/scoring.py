@@ -2,7 +2,11 @@
 
 from dataclasses import dataclass
 
+import jax
+import jax.numpy as jnp
+
 from pallasbench.errors import Unsupported
+from pallasbench.kernels.activations import LOG2_E
 
 
 @dataclass(frozen=True)
@@ -24,3 +28,14 @@ class Scoring:
             raise Unsupported(f"a window needs causal=True and at least one key; got {self}")
         if not self.scale > 0 or (self.softcap is not None and not self.softcap > 0):
             raise Unsupported(f"attention needs its scale and softcap to be positive; got {self}")
+
+    @property
+    def exponent_scale(self) -> float:
+        """Turns what `capped` gives into a power of 2: a weight is one multiply-add and an exp2."""
+        return LOG2_E * (self.scale if self.softcap is None else self.softcap)
+
+    def capped(self, products: jax.Array) -> jax.Array:
+        """Scores from q.k, but for a constant factor. A mask must come after this."""
+        if self.softcap is None:
+            return products
+        return jnp.tanh(products * (self.scale / self.softcap))

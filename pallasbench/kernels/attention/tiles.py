@@ -16,13 +16,25 @@ _SHARED_L2_BYTES = 20 * 2**20
 
 
 class Tile(NamedTuple):
-    """Some queries of one head. Of its `steps` blocks of keys, the first `clear` need no mask."""
+    """Some queries of one head, and the blocks of keys that any of them sees.
+
+    Those are the blocks from `start` to `end`, and there may be none. The ones from `clear_start`
+    to `clear_end` need no mask: start <= clear_start <= clear_end <= end. A bound that is the same
+    for every tile is a Python int.
+    """
 
     batch: jax.Array
     head: jax.Array
+    kv_head: jax.Array
     first_row: jax.Array
-    steps: Any
-    clear: Any
+    start: Any
+    clear_start: Any
+    clear_end: Any
+    end: Any
+
+    @property
+    def steps(self) -> Any:
+        return self.end - self.start
 
 
 @dataclass(frozen=True)
@@ -30,15 +42,25 @@ class Tiling:
     """Attention over (B, S, H, D), in tiles of `rows` queries and steps of `keys` keys."""
 
     q_shape: tuple[int, ...]
-    kv_length: int
-    causal: bool
+    k_shape: tuple[int, ...]
     rows: int
     keys: int
+    causal: bool = False
+    window: int | None = None
 
     @property
     def tiles(self) -> int:
         batches, q_length, heads, _ = self.q_shape
         return batches * heads * pl.cdiv(q_length, self.rows)
+
+    @property
+    def kv_length(self) -> int:
+        return self.k_shape[1]
+
+    @property
+    def group(self) -> int:
+        """Query heads to a head of K and V."""
+        return self.q_shape[2] // self.k_shape[2]
 
     @property
     def masked(self) -> bool:
@@ -47,30 +69,50 @@ class Tiling:
     def blocks(self, persistent: bool) -> int:
         return min(self.tiles, current_device().sms) if persistent else self.tiles
 
-    def locate(self, index: jax.Array, *, slide_back: bool = False) -> Tile:
-        """A ragged last tile hangs over the end, unless it is to `slide_back` inside."""
+    def locate(
+        self, index: jax.Array, *, slide_back: bool = False, never_empty: bool = False
+    ) -> Tile:
+        """A ragged last tile hangs over the end, unless it is to `slide_back` inside.
+
+        With `never_empty`, a tile that sees no key takes one step, which its mask hides whole.
+        """
         _, q_length, heads, _ = self.q_shape
         positions, together = pl.cdiv(q_length, self.rows), self._heads_together()
-        group, within = _divmod(index, positions * together)
+        batch_of_heads, within = _divmod(index, positions * together)
         from_last, member = _divmod(within, together)
-        batch, head = _divmod(group * together + member, heads)
+        batch, head = _divmod(batch_of_heads * together + member, heads)
         first_row = (positions - 1 - from_last) * self.rows
         if slide_back and q_length % self.rows:
             first_row = jnp.minimum(first_row, q_length - self.rows)
-        if not self.causal:
-            steps = pl.cdiv(self.kv_length, self.keys)
-            return Tile(batch, head, first_row, steps, self.kv_length // self.keys)
-        diagonal = first_row + self.kv_length - q_length
-        seen = jnp.minimum(diagonal + self.rows, self.kv_length)
-        steps, clear = (_divmod(n, self.keys)[0] for n in (seen + self.keys - 1, diagonal + 1))
-        return Tile(batch, head, first_row, steps, clear)
+        bounds = self._bounds(first_row, never_empty)
+        return Tile(batch, head, _divmod(head, self.group)[0], first_row, *bounds)
 
     def mask(self, scores: jax.Array, first_row: Any, first_key: Any, layout: Any) -> jax.Array:
-        """Hides the keys that lie beyond the diagonal, or beyond the end."""
+        """Hides the keys that lie beyond the diagonal, before the window, or beyond the end."""
         if not self.causal:
             return hide(scores, layout, lambda _: self.kv_length - 1 - first_key)
         diagonal = first_row + self.kv_length - self.q_shape[1] - first_key
+        if (window := self.window) is not None:
+            scores = hide(scores, layout, lambda row: row + (diagonal - window + 1), before=True)
         return hide(scores, layout, lambda row: row + diagonal)
+
+    def _bounds(self, first_row: jax.Array, never_empty: bool) -> tuple[Any, Any, Any, Any]:
+        if not self.causal:
+            return 0, 0, self.kv_length // self.keys, pl.cdiv(self.kv_length, self.keys)
+
+        def whole_blocks(keys: jax.Array) -> jax.Array:
+            return _divmod(jnp.maximum(keys, 0), self.keys)[0]
+
+        # One past the last key that the tile's first row sees, and the same for its last row.
+        fewest = first_row + 1 + self.kv_length - self.q_shape[1]
+        most = jnp.minimum(fewest + self.rows - 1, self.kv_length)
+        clear_end, end = whole_blocks(fewest), whole_blocks(most + self.keys - 1)
+        if never_empty and self.q_shape[1] > self.kv_length:
+            end = jnp.maximum(end, 1)
+        if self.window is None:
+            return 0, 0, clear_end, end
+        clear_start = jnp.minimum(whole_blocks(most - self.window + self.keys - 1), clear_end)
+        return whole_blocks(fewest - self.window), clear_start, clear_end, end
 
     def _heads_together(self) -> int:
         """Blocks that run together share a head's K and V in L2.
@@ -78,9 +120,10 @@ class Tiling:
         Causal tiles go from longest to shortest, across as many heads as L2 can serve, so that the
         last tiles to start are short ones.
         """
-        batches, _, heads, head_dim = self.q_shape
-        most = _SHARED_L2_BYTES // (4 * self.kv_length * head_dim) if self.causal else 1
-        return max(n for n in range(1, max(most, 1) + 1) if batches * heads % n == 0)
+        batches, kv_length, kv_heads, head_dim = self.k_shape
+        most = _SHARED_L2_BYTES // (4 * kv_length * head_dim) if self.causal else 1
+        fitting = (n for n in range(1, max(most, 1) + 1) if batches * kv_heads % n == 0)
+        return max(fitting) * self.group
 
 
 def _divmod(x: jax.Array, divisor: int) -> tuple[jax.Array, jax.Array]:

@@ -96,7 +96,8 @@ class _Tcgen05:
 def normalise(q: jax.Array, k: jax.Array, config: QkSoftmaxConfig) -> jax.Array:
     (heads, q_length, head_dim), kv_length = q.shape, k.shape[1]
     _validate(config, head_dim)
-    tiling = Tiling((heads, q_length, 1, head_dim), kv_length, False, CONSUMERS * ROWS, KEYS)
+    shapes = (heads, q_length, 1, head_dim), (heads, kv_length, 1, head_dim)
+    tiling = Tiling(*shapes, CONSUMERS * ROWS, KEYS)
     blocks, steps = tiling.blocks(persistent=True), pl.cdiv(kv_length, KEYS)
     scale = exponent_scale(head_dim)
     engine: Any = _Wgmma if current_device().major == 9 else _Tcgen05
