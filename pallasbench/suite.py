@@ -1,4 +1,4 @@
-"""The built-in suite: its tasks, and the Pallas kernel for each, which has the task's name."""
+"""The built-in suite: its tasks, and the Pallas kernel for each."""
 
 import functools
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 from pallasbench import kernels
 from pallasbench.implementation import Implementation
 from pallasbench.tasks import TASKS
+from pallasbench.tasks.attention_cases import FORMS
 
 __all__ = ["IMPLEMENTATIONS", "TASKS"]
 
@@ -39,8 +40,23 @@ _KERNELS_BY_CONFIG: dict[Any, str] = {
 _CONFIGS = {name: config for config, names in _KERNELS_BY_CONFIG.items() for name in names.split()}
 
 
+_KERNELS_BY_FORM = {
+    "forward": "flash_attention",
+    "backward": "flash_attention_backward",
+    "varlen": "varlen_attention",
+    "decode": "decode_attention",
+    "paged": "paged_attention",
+    "mla": "mla_attention",
+}
+_SHARED = {task.name: _KERNELS_BY_FORM[form] for form, tasks in FORMS.items() for task in tasks}
+
+
+def _kernel_name(task: str) -> str:
+    return _SHARED.get(task, task.partition("/")[2])
+
+
 def _pallas(task: str) -> Implementation:
-    name = task.partition("/")[2]
+    name = _kernel_name(task)
     kernel, config = getattr(kernels, name), _CONFIGS[name]
     return Implementation(
         name="pallas",
@@ -51,4 +67,4 @@ def _pallas(task: str) -> Implementation:
     )
 
 
-IMPLEMENTATIONS = tuple(_pallas(task.name) for task in TASKS)
+IMPLEMENTATIONS = tuple(_pallas(task.name) for task in TASKS if _kernel_name(task.name) in _CONFIGS)

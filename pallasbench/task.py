@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 import jax
@@ -27,6 +27,8 @@ class Operand:
             the inputs before this one, in f32.
         touched: Axes that count the elements which must be read, if that is not all of them.
         independent: For an output, takes the place of the task's `independent`.
+        row_scale: For an output in which a whole row can cancel to nothing. Given what the
+            reference is, it gives the RMS that each row would have if its terms did not cancel.
     """
 
     axes: str
@@ -37,6 +39,7 @@ class Operand:
     saved: Callable[..., jax.Array] | None = None
     touched: str | None = None
     independent: str | None = None
+    row_scale: Callable[..., jax.Array] | None = None
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -53,6 +56,10 @@ class Task:
             is then held to a relative tolerance.
         passes_dtype: True if no input has the case's dtype. Implementations then get its name,
             such as "bfloat16", as the keyword `dtype`.
+        options: Keywords for the reference and for every implementation, such as `causal`.
+        passes_lengths: Axes whose lengths they get as keywords too.
+        positional: True if the reference must know where a slice lies, as a mask must. It then
+            gets `starts`: each sliced axis's first index, counted from the end and so negative.
     """
 
     name: str
@@ -65,13 +72,16 @@ class Task:
     independent: str = ""
     cancels: bool = True
     passes_dtype: bool = False
+    options: Mapping[str, Any] = field(default_factory=dict)
+    passes_lengths: str = ""
+    positional: bool = False
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"L[123]/\w+", self.name, re.ASCII):
             raise ValueError(f"a task's name must look like 'L1/softmax'; got {self.name!r}")
         operands = (*self.inputs, *self.outputs)
         named = (axes for x in operands for axes in (x.axes, x.given, x.touched, x.independent))
-        used = " ".join([self.independent, *filter(None, named)])
+        used = " ".join([self.independent, self.passes_lengths, *filter(None, named)])
         for size, lengths in self.sizes.items():
             if missing := sorted(set(used.split()) - set(lengths)):
                 raise ValueError(f"{self.name} gives no length for {', '.join(missing)} at {size}")
@@ -112,9 +122,15 @@ class Problem:
         )
 
     @property
-    def keywords(self) -> dict[str, str]:
+    def options(self) -> dict[str, Any]:
+        """What the reference is given besides the inputs."""
+        passed = {axis: self.lengths[axis] for axis in self.task.passes_lengths.split()}
+        return {**self.task.options, **passed}
+
+    @property
+    def keywords(self) -> dict[str, Any]:
         """What an implementation is given besides the inputs."""
-        return {"dtype": DTYPES[self.dtype]} if self.task.passes_dtype else {}
+        return self.options | ({"dtype": DTYPES[self.dtype]} if self.task.passes_dtype else {})
 
     def shape(self, axes: str) -> Shape:
         return tuple(self.lengths[axis] for axis in axes.split())

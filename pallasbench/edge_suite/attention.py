@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from pallasbench import kernels
 from pallasbench.edge_suite._edge import SUITE_TASKS, Edge, edge
 from pallasbench.task import Shape
-from pallasbench.tasks.attention import attention, attention_flops, lengths
+from pallasbench.tasks.attention import lengths
+from pallasbench.tasks.attention_formulas import attention, attention_flops
 
 
 def _causal(suffix: str, axes: dict[str, int]) -> Edge:

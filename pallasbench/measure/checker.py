@@ -107,15 +107,19 @@ def _plan(
     """For one output: a slice's length along each independent axis, and a program to compare it."""
     task, output = problem.task, problem.task.outputs[index]
 
-    def reference(*arrays: jax.Array) -> jax.Array:
-        return jax.tree.leaves(task.reference(*arrays))[index]
+    def options(origin: Mapping[str, Any]) -> dict[str, Any]:
+        starts = {axis: start - problem.lengths[axis] for axis, start in origin.items()}
+        return problem.options | ({"starts": starts} if task.positional else {})
+
+    def reference(origin: Mapping[str, Any], *arrays: jax.Array) -> jax.Array:
+        return jax.tree.leaves(task.reference(*arrays, **options(origin)))[index]
 
     def trace(steps: Mapping[str, int]) -> Any:
         specs = [
             jax.ShapeDtypeStruct(_shape(problem, operand.axes.split(), steps), spec.dtype)
             for operand, spec in zip(task.inputs, problem.inputs, strict=True)
         ]
-        return jax.make_jaxpr(lambda *arrays: reference(*widen(arrays, jnp.float32)))(*specs)
+        return jax.make_jaxpr(lambda *arrays: reference({}, *widen(arrays, jnp.float32)))(*specs)
 
     independent = task.independent if output.independent is None else output.independent
     steps = {axis: problem.lengths[axis] for axis in independent.split()}
@@ -142,11 +146,13 @@ def _plan(
         inputs = list(map(cut, task.inputs, inputs))
         rounding = functools.partial(_round, dtype=DTYPES[problem.dtype])
         with jax.default_matmul_precision("highest"):
-            exact = reference(*widen(inputs, jnp.float64))
+            exact = reference(origin, *widen(inputs, jnp.float64))
+            singles = widen(inputs, jnp.float32)
             (honest,) = jaxprs.call_rounding_matmuls(
-                reference, rounding, *widen(inputs, jnp.float32)
+                functools.partial(reference, origin), rounding, *singles
             )
-        return _compare(cut(output, got), exact, honest, floor)
+            least = output.row_scale(*singles, **options(origin)) if output.row_scale else 0.0
+        return _compare(cut(output, got), exact, honest, floor, least)
 
     return steps, jax.jit(compare, compiler_options=_QUICK_COMPILE)
 
@@ -158,7 +164,9 @@ def _round(x: jax.Array, dtype: Any) -> jax.Array:
     return lax.reduce_precision(x, exponent_bits=8, mantissa_bits=jnp.finfo(dtype).nmant)
 
 
-def _compare(got: jax.Array, exact: jax.Array, honest: jax.Array, floor: float) -> _Finding:
+def _compare(
+    got: jax.Array, exact: jax.Array, honest: jax.Array, floor: float, least_scale: Any
+) -> _Finding:
     """`honest` is the reference in f32 with its matmuls rounded: its errors are fair ones."""
     if jnp.issubdtype(got.dtype, jnp.floating):
         info = jnp.finfo(got.dtype)
@@ -178,7 +186,7 @@ def _compare(got: jax.Array, exact: jax.Array, honest: jax.Array, floor: float) 
 
     error = jnp.where(jnp.isfinite(got), jnp.maximum(abs(got - exact) - underflow, 0), jnp.inf)
     fair_error = jnp.maximum(abs(honest - exact) - underflow, 0)
-    scale = rms(exact)
+    scale = jnp.maximum(rms(exact), jnp.expand_dims(least_scale, -1))
 
     def gain_error(x: jax.Array) -> jax.Array:
         """The part of the error that follows the reference. Rounding noise averages out of it."""

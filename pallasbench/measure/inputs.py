@@ -46,7 +46,8 @@ def _draw(
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _save(values: Callable[..., jax.Array], spec: Any, *earlier: jax.Array) -> jax.Array:
-    return values(*widen(earlier, jnp.float32)).astype(spec.dtype)
+    with jax.default_matmul_precision("highest"):
+        return values(*widen(earlier, jnp.float32)).astype(spec.dtype)
 
 
 _equal = jax.jit(jnp.array_equal)

@@ -2,6 +2,7 @@
 
 from pallasbench.tasks import (
     attention,
+    attention_cases,
     blocks,
     elementwise,
     genomics,
@@ -24,5 +25,6 @@ _FAMILIES = (
     matmul,
     attention,
     blocks,
+    attention_cases,
 )
 TASKS = tuple(task for family in _FAMILIES for task in family.TASKS)

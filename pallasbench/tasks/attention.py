@@ -1,32 +1,11 @@
-"""Attention, over (batch, length, heads, head_dim)."""
-
-import jax
-import jax.numpy as jnp
+"""Attention at the sizes of the other tasks' models, over (batch, length, heads, head_dim)."""
 
 from pallasbench.task import Operand, Task
+from pallasbench.tasks.attention_formulas import attention, attention_flops
 from pallasbench.tasks.models import MODELS
 from pallasbench.tasks.softmax import softmax
 
 _TOKENS = 8192
-
-
-def attention(q: jax.Array, k: jax.Array, v: jax.Array, *, causal: bool = False) -> jax.Array:
-    scores = jnp.einsum("bqhd,bkhd->bhqk", q, k) / q.shape[-1] ** 0.5
-    if causal:
-        queries, keys = scores.shape[-2:]
-        scores = jnp.where(jnp.tri(queries, keys, keys - queries, dtype=bool), scores, -jnp.inf)
-    return jnp.einsum("bhqk,bkhd->bqhd", softmax(scores), v)
-
-
-def attention_flops(
-    batch: int, queries: int, keys: int, heads: int, head_dim: int, *, causal: bool = False
-) -> int:
-    """The two matmuls. A causal mask is aligned to the last row, and its diagonal counts half."""
-    twice_the_pairs = 2 * queries * keys
-    if causal:
-        seeing = min(queries, keys)  # Any rows before these see no key at all.
-        twice_the_pairs = seeing * (2 * keys - seeing)
-    return 2 * batch * heads * twice_the_pairs * head_dim
 
 
 def lengths(batch: int, queries: int, keys: int, heads: int, head_dim: int) -> dict[str, int]:

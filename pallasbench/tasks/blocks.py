@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from pallasbench.task import Operand, Shape, Task
-from pallasbench.tasks.attention import attention, attention_flops
+from pallasbench.tasks.attention_formulas import attention, attention_flops
 from pallasbench.tasks.elementwise import silu
 from pallasbench.tasks.models import MODELS
 from pallasbench.tasks.normalization import rmsnorm

@@ -10,13 +10,14 @@ from pallasbench.measure import checker, inputs
 
 
 @functools.cache
-def _compiled(task):
-    return jax.jit(lambda *xs: jax.tree.leaves(task.reference(*inputs.widen(xs, jnp.float32))))
+def _compiled(task, **options):
+    reference = functools.partial(task.reference, **options)
+    return jax.jit(lambda *xs: jax.tree.leaves(reference(*inputs.widen(xs, jnp.float32))))
 
 
 def answers(problem, arrays):
     """Every output, in f32."""
-    return [np.array(out) for out in _compiled(problem.task)(*arrays)]
+    return [np.array(out) for out in _compiled(problem.task, **problem.options)(*arrays)]
 
 
 def check_rounded(problem, arrays, outputs):
