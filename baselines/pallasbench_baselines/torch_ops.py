@@ -5,7 +5,7 @@ from typing import Any
 from pallasbench import Implementation
 from pallasbench.runtimes.torch_runtime import TORCH, TORCH_COMPILE
 from pallasbench.task import Problem
-from pallasbench.tasks import TASKS
+from pallasbench.tasks import TASKS, attention_cases
 from pallasbench.toolchain.gpus import Target
 from pallasbench_baselines import limits
 
@@ -45,4 +45,9 @@ def _baselines(task: str) -> list[Implementation]:
     ]
 
 
-IMPLEMENTATIONS = tuple(baseline for task in TASKS for baseline in _baselines(task.name))
+IMPLEMENTATIONS = tuple(
+    baseline
+    for task in TASKS
+    if task not in attention_cases.TASKS
+    for baseline in _baselines(task.name)
+)
