@@ -112,4 +112,5 @@ def _environment(mode: Mode) -> dict[str, str]:
     environment["TRITON_INTERPRET"] = "1" if mode == Mode.CPU else "0"
     if mode != Mode.GPU:
         environment |= {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": ""}
+        environment["OPENBLAS_NUM_THREADS"] = "1"  # The interpreters' tiles are too small for more.
     return environment

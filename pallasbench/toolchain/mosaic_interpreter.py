@@ -22,7 +22,7 @@ from jax.interpreters import mlir
 
 from pallasbench.errors import Unsupported, WrongResult
 from pallasbench.toolchain.gpus import Gpu
-from pallasbench.toolchain.shims import block_pairs, cp_async, inline, wgmma
+from pallasbench.toolchain.shims import block_pairs, cp_async, host_arrays, inline, wgmma
 
 # So few that, at SMALL, each block of a persistent kernel takes several tiles.
 INTERPRETED_SMS = 4
@@ -51,7 +51,10 @@ def interpreted(function: Callable[..., Any]) -> Callable[..., Any]:
 
     def call(*args: Any) -> Any:
         try:
-            with plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)):
+            with (
+                plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)),
+                host_arrays.in_callbacks(),
+            ):
                 return jax.block_until_ready(jitted(*args))
         except jax.errors.JaxRuntimeError as error:
             gpu_callbacks.reset_gpu_interpret_mode_state()
