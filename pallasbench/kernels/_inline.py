@@ -10,10 +10,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import arith, llvm, nvvm, vector
+from jaxlib.mlir.dialects import arith, gpu, llvm, nvvm, vector
 
 
 def _inline(emit: Any, meaning: Callable[..., Any], layouts: Any = (), out: Any = None) -> Any:
@@ -47,7 +48,9 @@ def any_in_warp(flags: jax.Array, layout: Any) -> jax.Array:
     """
 
     def emit(fragments: Any) -> Any:
-        mine = vector.extract(functools.reduce(arith.ori, fragments.registers.flat), [], [0])
+        either = functools.reduce(arith.ori, fragments.registers.flat)
+        elements = [vector.extract(either, [], [i]) for i in range(either.type.shape[0])]
+        mine = functools.reduce(arith.ori, elements)
         all_lanes = mgpu.c(-1, ir.IntegerType.get_signless(32))
         vote = nvvm.vote_sync(all_lanes, mine, nvvm.VoteSyncKind.any)
         return mgpu.FragmentedArray.splat(vote, (), is_signed=False)
@@ -63,3 +66,23 @@ def wait_load_tmem_in_warp() -> None:
         nvvm.tcgen05_wait(nvvm.Tcgen05WaitKind.LOAD)
 
     _inline(emit, plgpu.wait_load_tmem)()
+
+
+def sync_block(stand_in: Any) -> None:
+    """`__syncthreads`. An A100 emulates an mbarrier with a fence, atomics and a spin.
+
+    The interpreter meets at `stand_in` instead: a `plgpu.Barrier` with an arrival a warpgroup.
+    """
+
+    def emit() -> Any:
+        gpu.barrier()
+        return mgpu.FragmentedArray.splat(
+            mgpu.c(0, ir.IntegerType.get_signless(1)), (), is_signed=False
+        )
+
+    out = plgpu.ShapeDtypeStruct((), jnp.bool_, plgpu.Layout.WG_SPLAT)
+
+    @pl.when(_inline(emit, lambda: jnp.bool_(True), out=out)())
+    def _interpreted() -> None:
+        plgpu.barrier_arrive(stand_in)
+        plgpu.barrier_wait(stand_in)

@@ -3,8 +3,12 @@
 A block is one warpgroup with 128 query rows, and two blocks share an SM, so that one's softmax runs
 beside the other's mma. V arrives by cp.async during Q K^T, and the next K during the softmax and
 P V. The weights never leave the registers, and no reduction crosses a warp.
+
+A warpgroup's registers hold only 64 rows of an output that is 256 wide. A block then has two
+warpgroups, and each fetches half of the keys for both.
 """
 
+import functools
 from typing import Any
 
 import jax
@@ -14,29 +18,24 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallasbench.errors import Unsupported
-from pallasbench.kernels._inline import any_in_warp, as_mma_operand
+from pallasbench.kernels._inline import any_in_warp, as_mma_operand, sync_block
 from pallasbench.kernels.attention.ampere_scores import (
     ROWS,
     SCORES,
+    copy_few_rows,
     fetch,
     left,
     right,
-    scores_of,
+    store_per_row,
     store_rows,
 )
 from pallasbench.kernels.attention.configs import AttentionConfig
-from pallasbench.kernels.attention.online_softmax import (
-    Softmax,
-    along_rows,
-    filled,
-    hide,
-    weigh,
-)
+from pallasbench.kernels.attention.online_softmax import Softmax, along_rows, filled, hide, weigh
 from pallasbench.kernels.attention.scoring import Scoring
 from pallasbench.kernels.attention.tiles import Tiling
 from pallasbench.kernels.device import SWIZZLED, current_device, swizzled
 
-_Q_ROW_BYTES = 64  # A narrower swizzle takes fewer address registers, and there are none to spare.
+_HEADROOM = 8  # A row's peak stays put until a weight would pass 2^8, which loses nothing in f16.
 
 
 def attend(
@@ -47,123 +46,183 @@ def attend(
     config: AttentionConfig,
     with_lse: bool,
 ) -> tuple[jax.Array, jax.Array | None]:
-    _validate_problem(q, k, scoring, with_lse)
-    kv_length, head_dim = k.shape[1], k.shape[3]
-    _validate(config, head_dim)
+    (batches, q_length, heads, head_dim), (_, kv_length, _, v_dim) = q.shape, v.shape
+    warpgroups = pl.cdiv(v_dim, 128)
+    _validate(q, v, config, warpgroups)
     stages, keys = config.k_stages, config.keys
-    tiling = Tiling(q.shape, k.shape, ROWS, keys, scoring.causal)
+    rows, share = ROWS // warpgroups, keys // warpgroups
+    tiling = Tiling(q.shape, k.shape, ROWS, keys, scoring.causal, scoring.window)
     scale = scoring.exponent_scale
+    few_queries, few_keys = q_length < rows, kv_length < keys
+    # A narrower swizzle takes fewer address registers, but `copy_few_rows` cannot write it.
+    q_row_bytes = 128 if few_queries else 64
 
     def attention_body(
-        q_gmem: Any, k_gmem: Any, v_gmem: Any, out_gmem: Any, q_smem: Any, k_smem: Any, v_smem: Any
+        q_gmem: Any, k_gmem: Any, v_gmem: Any, outs: Any, smems: Any, met: Any
     ) -> None:
-        tile = tiling.locate(lax.axis_index("block"), slide_back=True)
-        head = pl.ds(tile.head * head_dim, head_dim)
+        (out_gmem, lse_gmem), (q_smems, k_smem, v_smem, lse_smems) = outs, smems
+        tile = tiling.locate(lax.axis_index("block"))
+        warpgroup = lax.axis_index("warpgroup") if warpgroups > 1 else 0
+        q_smem = q_smems.at[warpgroup]
+        # cp.async clips nothing, so ragged rows slide back. Those that are not its own go unstored.
+        own_row = tile.first_row + warpgroup * rows
+        first_row = jnp.minimum(own_row, max(q_length - rows, 0)) if q_length % ROWS else own_row
 
-        def first_key(step: Any) -> jax.Array:
-            # cp.async clips nothing. A ragged last step slides back, and so do the few that are
-            # fetched past the end to keep the count of groups in flight constant.
-            return jnp.minimum(step * keys, kv_length - keys)
+        def of_head(gmem: Any, head: jax.Array, width: int, which: Any = slice(None)) -> Any:
+            return gmem.at[tile.batch, which, pl.ds(head * width, width)]
+
+        def first_key(step: Any) -> Any:
+            # A ragged last step slides back too, and so do the few that are fetched past the end
+            # to keep the count of groups in flight constant.
+            return 0 if few_keys else jnp.minimum(step * keys, kv_length - keys)
 
         def slot(step: Any) -> Any:
-            return lax.rem(jnp.int32(step), jnp.int32(stages)) if stages > 1 else 0
+            return lax.rem(jnp.int32(step), jnp.int32(stages)) if stages > 1 and not few_keys else 0
 
         def fetch_step(gmem: Any, smem: Any, step: Any) -> None:
-            fetch(gmem.at[tile.batch, pl.ds(first_key(step), keys), head], smem.at[slot(step)])
+            if not few_keys:
+                mine = pl.ds(first_key(step) + warpgroup * share, share)
+                source = of_head(gmem, tile.kv_head, smem.shape[-1], mine)
+                fetch(source, smem.at[slot(step), pl.ds(warpgroup * share, share)])
+
+        def wait_for_oldest() -> None:
+            """Also a barrier, after which no warp still reads the slot that is to be refilled."""
+            plgpu.wait_gmem_to_smem(0 if few_keys else 2 * (stages - 1))
+            if warpgroups > 1:
+                sync_block(met)
 
         def mask(step: jax.Array, scores: jax.Array) -> jax.Array:
-            if scoring.causal:
-                scores = tiling.mask(scores, tile.first_row, first_key(step), SCORES)
-            if kv_length % keys:
+            if scoring.causal or few_keys:
+                scores = tiling.mask(scores, first_row, first_key(step), SCORES)
+            if kv_length % keys and not few_keys:
                 scores = hide(scores, SCORES, lambda _: step * keys - first_key(step), before=True)
             return scores
 
         def advance(step: jax.Array, carry: Any) -> Any:
             out, softmax = carry
-            # Each wait is also a barrier, after which no warp still reads the slot to be refilled.
-            plgpu.wait_gmem_to_smem(2 * (stages - 1))
+            wait_for_oldest()
             fetch_step(v_gmem, v_smem, step + stages - 1)
-            scores = scores_of(left(q_smem), k_smem.at[slot(step)])
-            plgpu.wait_gmem_to_smem(2 * (stages - 1))
+            scores = _products(q_smem, k_smem.at[slot(step)])
+            wait_for_oldest()
             fetch_step(k_gmem, k_smem, step + stages)
+            scores = scoring.capped(scores)
             if tiling.masked:
-                scores = lax.cond(
-                    step < tile.clear_end, lambda x: x, lambda x: mask(step, x), scores
-                )
-            softmax, rescale = softmax.lag(scores, scale)
-            moved = any_in_warp(rescale < 1, SCORES.reduce(1))
-            out = lax.cond(moved, lambda x: x * along_rows(rescale, x), lambda x: x, out)
+                clear = step < tile.clear_end
+                if scoring.window:
+                    clear &= step >= tile.clear_start
+                scores = lax.cond(clear, lambda x: x, lambda x: mask(step, x), scores)
+            out, softmax = _make_room(out, softmax, scores, scale)
             weights = weigh(scores, scale, softmax.peak)
             softmax = softmax.including(weights)
-            weights = as_mma_operand(weights.astype(q.dtype))
-            # With 16 keys at a time, V's ldmatrix needs half as many address registers.
-            for i in range(0, keys, 16):
-                out = plgpu.mma(
-                    out, weights[:, i : i + 16], right(v_smem.at[slot(step), i : i + 16])
-                )
-            return out, softmax
+            return _add_values(out, weights.astype(q.dtype), v_smem.at[slot(step)]), softmax
 
-        fetch(q_gmem.at[tile.batch, pl.ds(tile.first_row, ROWS), head], q_smem)
-        fetch_step(k_gmem, k_smem, 0)
-        for step in range(1, stages):
-            fetch_step(v_gmem, v_smem, step - 1)
-            fetch_step(k_gmem, k_smem, step)
+        if few_queries:
+            copy_few_rows(of_head(q_gmem, tile.head, head_dim), q_smem)
+        else:
+            fetch(of_head(q_gmem, tile.head, head_dim, pl.ds(first_row, rows)), q_smem)
+        if few_keys:
 
-        carry = filled((ROWS, head_dim), 0, SCORES), Softmax.empty(ROWS, SCORES)
-        out, softmax = lax.fori_loop(0, tile.steps, advance, carry)
+            @pl.when(warpgroup == 0)
+            def _() -> None:
+                copy_few_rows(of_head(k_gmem, tile.kv_head, head_dim), k_smem.at[0])
+                copy_few_rows(of_head(v_gmem, tile.kv_head, v_dim), v_smem.at[0])
 
+        fetch_step(k_gmem, k_smem, tile.start)
+        for ahead in range(1, stages):
+            fetch_step(v_gmem, v_smem, tile.start + ahead - 1)
+            fetch_step(k_gmem, k_smem, tile.start + ahead)
+
+        carry = filled((rows, v_dim), 0, SCORES), Softmax.empty(rows, SCORES)
+        out, softmax = lax.fori_loop(tile.start, tile.end, advance, carry)
         plgpu.wait_gmem_to_smem(0)
-        q_smem[...] = (out * along_rows(1 / softmax.total, out)).astype(q.dtype)
-        store_rows(q_smem, out_gmem.at[tile.batch, :, head], tile.first_row, _Q_ROW_BYTES)
 
-    # cp.async tiles the last two axes, and squeezes none between them.
-    operands = [x.reshape(*x.shape[:2], -1) for x in (q, k, v)]
-    out = plgpu.kernel(
+        @pl.when(warpgroups == 1 or own_row < q_length)
+        def _store() -> None:
+            out_smem = q_smem.at[:, :v_dim]
+            out_smem[...] = (out * along_rows(softmax.reciprocal(), out)).astype(q.dtype)
+            store_rows(out_smem, of_head(out_gmem, tile.head, v_dim), first_row, q_row_bytes)
+            if with_lse:
+                of_rows = lse_gmem.at[tile.batch, tile.head]
+                store_per_row(softmax.lse(), lse_smems.at[warpgroup], of_rows, first_row)
+
+    q_transforms = swizzled(q.dtype, q_row_bytes)
+    out, lse = plgpu.kernel(
         attention_body,
-        out_type=jax.ShapeDtypeStruct(operands[0].shape, q.dtype),
+        out_type=[
+            (
+                jax.ShapeDtypeStruct((batches, q_length, heads * v_dim), q.dtype),
+                jax.ShapeDtypeStruct((batches, heads, q_length), jnp.float32) if with_lse else None,
+            )
+        ],
         scratch_types=[
-            plgpu.SMEM((ROWS, head_dim), q.dtype, transforms=swizzled(q.dtype, _Q_ROW_BYTES)),
-            *[plgpu.SMEM((stages, keys, head_dim), q.dtype, transforms=SWIZZLED)] * 2,
+            [
+                plgpu.SMEM((warpgroups, rows, head_dim), q.dtype, transforms=q_transforms),
+                plgpu.SMEM((stages, keys, head_dim), q.dtype, transforms=SWIZZLED),
+                plgpu.SMEM((stages, keys, v_dim), q.dtype, transforms=SWIZZLED),
+                plgpu.SMEM((warpgroups, rows), jnp.float32) if with_lse else None,
+            ],
+            plgpu.Barrier(num_arrivals=warpgroups) if warpgroups > 1 else None,
         ],
         grid=(tiling.tiles,),
         grid_names=("block",),
-        compiler_params=plgpu.CompilerParams(approx_math=True),
-    )(*operands)
-    return out.reshape(q.shape), None
+        num_threads=warpgroups,
+        thread_name="warpgroup",
+        compiler_params=plgpu.CompilerParams(approx_math=True, reduction_scratch_bytes=0),
+        # cp.async tiles the last two axes, and squeezes none between them.
+    )(*(x.reshape(*x.shape[:2], -1) for x in (q, k, v)))[0]
+    return out.reshape(*q.shape[:3], v_dim), lse
 
 
-def _validate_problem(q: jax.Array, k: jax.Array, scoring: Scoring, with_lse: bool) -> None:
-    where, got = "on Ampere, flash_attention", f"got q {q.shape}, k {k.shape}"
-    if with_lse or scoring.window or scoring.softcap:
-        raise Unsupported(f"{where} has no window, softcap or lse; got {scoring}")
-    if q.shape[2] != k.shape[2] or q.shape[3] not in (64, 128):
-        raise Unsupported(f"{where} needs as many heads of k as of q, 64 or 128 wide; {got}")
-    if q.shape[2] * q.shape[3] >= 2**24:  # Offsets within a tile of 128 rows are 32 bits wide.
+def _products(q_smem: Any, k_smem: Any) -> jax.Array:
+    """Q K^T. Here and in P V, larger pieces would take more address registers for ldmatrix."""
+    scores = filled((q_smem.shape[0], k_smem.shape[0]), 0, SCORES)
+    for i in range(0, q_smem.shape[1], 64):
+        queries, keys = (smem.at[:, i : i + 64] for smem in (q_smem, k_smem))
+        scores = plgpu.mma(scores, left(queries), right(keys.T))
+    return scores
+
+
+def _add_values(out: jax.Array, weights: jax.Array, v_smem: Any) -> jax.Array:
+    keys, v_dim = v_smem.shape
+    weights, width = as_mma_operand(weights), min(v_dim, 128)
+    for i in range(0, keys, 16):
+        pieces = [right(v_smem.at[i : i + 16, j : j + width]) for j in range(0, v_dim, width)]
+        out = plgpu.mma(out, weights[:, i : i + 16], jnp.concatenate(pieces, axis=1))
+    return out
+
+
+def _make_room(
+    out: jax.Array, softmax: Softmax, scores: jax.Array, scale: float
+) -> tuple[jax.Array, Softmax]:
+    """Like `Softmax.lag`, but a lane looks at its own scores, and most steps shuffle none."""
+    strips = [scores[:, i : i + 8] for i in range(0, scores.shape[1], 8)]
+    highest = functools.reduce(jnp.maximum, strips) * scale
+
+    def raise_peaks(out: jax.Array, softmax: Softmax) -> tuple[jax.Array, Softmax]:
+        peak = jnp.maximum(softmax.peak, highest.max(axis=1))
+        rescale = jnp.exp2(softmax.peak - peak)
+        return out * along_rows(rescale, out), Softmax(peak, softmax.total * rescale)
+
+    too_high = any_in_warp(highest > along_rows(softmax.peak + _HEADROOM, highest), SCORES)
+    out, softmax = lax.cond(too_high, raise_peaks, lambda *same: same, out, softmax)
+    return out, softmax
+
+
+def _validate(q: jax.Array, v: jax.Array, config: AttentionConfig, warpgroups: int) -> None:
+    where, got = "on Ampere, flash_attention", f"got q {q.shape}, v {v.shape}"
+    (_, q_length, heads, head_dim), (_, kv_length, _, v_dim) = q.shape, v.shape
+    if heads * head_dim >= 2**24:  # Offsets within a tile of 128 rows are 32 bits wide.
         raise Unsupported(f"{where} needs H * D below 2^24; {got}")
-    queries, keys = q.shape[1], k.shape[1]
-    if queries % 8 or keys % 8 or min(queries, keys) < 128:
-        raise Unsupported(f"{where} needs lengths that are multiples of 8, from 128 up; {got}")
-    if scoring.causal and (keys < queries or (keys - queries) % 128):
-        raise Unsupported(
-            f"{where} needs as many keys as queries, or a multiple of 128 more, if causal; {got}"
-        )
-
-
-def _validate(config: AttentionConfig, head_dim: int) -> None:
+    if q_length % 8 or kv_length % 8:
+        raise Unsupported(f"{where} needs lengths that are multiples of 8; {got}")
     if config.ping_pong or config.persistent or config.polynomial_keys:
-        raise Unsupported(
-            "on Ampere, flash_attention has no ping_pong, persistent or polynomial_keys; "
-            f"got {config}"
-        )
-    least = 2048 // head_dim  # Four warps copy a whole number of 8 x 64 tiles each.
+        raise Unsupported(f"{where} has no ping_pong, persistent or polynomial_keys; got {config}")
+    least = 32 if head_dim % 128 else 16  # Four warps copy a whole number of 8 x 64 tiles each.
     if config.keys not in range(least, 129, least):
         raise Unsupported(
-            f"on Ampere, flash_attention needs keys to be a multiple of {least}, up to 128; "
-            f"got {config}"
+            f"{where} needs keys to be a multiple of {least}, up to 128; got {config}"
         )
-    room = (current_device().smem_bytes // (2 * head_dim) - ROWS) // (2 * config.keys)
+    free_bytes = current_device().smem_bytes - ROWS * (2 * head_dim + 4) - 8
+    room = free_bytes // (2 * config.keys * (head_dim + v_dim))
     if config.k_stages != config.v_stages or not 1 <= config.k_stages <= room:
-        raise Unsupported(
-            f"on Ampere, flash_attention needs 1 to {room} stages, as many of K as of V; "
-            f"got {config}"
-        )
+        raise Unsupported(f"{where} needs 1 to {room} stages, as many of K as of V; got {config}")

@@ -1,8 +1,10 @@
 """What Ampere's attention kernels share: Q K^T by mma, and the way into and out of a block."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
@@ -33,7 +35,15 @@ def right(smem: Any) -> jax.Array:
 
 
 def scores_of(queries: jax.Array, k_smem: Any) -> jax.Array:
-    return plgpu.mma(filled((ROWS, k_smem.shape[0]), 0, SCORES), queries, right(k_smem.T))
+    zeros = filled((queries.shape[0], k_smem.shape[0]), 0, SCORES)
+    return plgpu.mma(zeros, queries, right(k_smem.T))
+
+
+def copy_few_rows(gmem: Any, smem: Any) -> None:
+    """Brings in a sequence that is too short for a tile, and so for cp.async. Zeros follow it."""
+    length, (rows, width) = gmem.shape[0], smem.shape
+    smem[:length] = plgpu.load(gmem, layout=_FEW_ROWS, optimized=False)
+    smem[length:] = plgpu.layout_cast(jnp.zeros((rows - length, width), smem.dtype), _FEW_ROWS)
 
 
 def store_rows(smem: Any, gmem: Any, first_row: Any, row_bytes: int = 128) -> None:
@@ -41,14 +51,43 @@ def store_rows(smem: Any, gmem: Any, first_row: Any, row_bytes: int = 128) -> No
 
     def whole() -> None:
         layout = plgpu.Layout.SMEM_GMEM_COPY(smem.shape, smem.dtype, swizzle=row_bytes)
-        gmem[pl.ds(first_row, ROWS)] = plgpu.load(smem, layout=layout)
+        gmem[pl.ds(first_row, smem.shape[0])] = plgpu.load(smem, layout=layout)
 
-    length = gmem.shape[0]
-    if not (tail := length % ROWS):
-        return whole()
-    pl.when(first_row < length - ROWS)(whole)
+    def last(start: int, count: int) -> None:
+        rows = plgpu.load(smem.at[start : start + count], layout=_FEW_ROWS, optimized=False)
+        gmem[gmem.shape[0] - count :] = rows
 
-    @pl.when(first_row == length - ROWS)
-    def _() -> None:
-        rows = plgpu.load(smem.at[ROWS - tail :], layout=_FEW_ROWS, optimized=False)
-        gmem[length - tail :] = rows
+    _store_own(smem.shape[0], gmem.shape[0], first_row, whole, last)
+
+
+def store_per_row(values: jax.Array, smem: Any, gmem: Any, first_row: Any) -> None:
+    """The same for one value a row, from the registers. Only a ragged tile needs `smem`."""
+
+    def whole() -> None:
+        gmem[pl.ds(first_row, len(values))] = values
+
+    def last(start: int, count: int) -> None:
+        smem[...] = values
+
+        @pl.loop(0, count)
+        def _(i: jax.Array) -> None:
+            gmem[gmem.shape[0] - count + i] = smem[start + i]
+
+    _store_own(len(values), gmem.shape[0], first_row, whole, last)
+
+
+def _store_own(
+    rows: int,
+    length: int,
+    first_row: Any,
+    whole: Callable[[], None],
+    last: Callable[[int, int], None],
+) -> None:
+    """`last(start, count)` takes the rows that end the sequence from a tile that has others too."""
+    if length < rows:
+        last(0, length)
+    elif tail := length % rows:
+        pl.when(first_row < length - rows)(whole)
+        pl.when(first_row == length - rows)(lambda: last(rows - tail, tail))
+    else:
+        whole()

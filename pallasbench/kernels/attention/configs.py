@@ -68,18 +68,24 @@ def _search(
 
 
 def _on_ampere(problem: _Problem) -> Iterator[AttentionConfig]:
-    # The most keys that do not spill, and the most stages that leave an SM two blocks.
-    wide = problem.q_shape[-1] > 64
-    stages, keys = (1, 48) if wide else (2, 64)
-    yield AttentionConfig(stages, stages, False, False, keys)
-    for stages, keys in itertools.product((1, 2), (32, 48, 64) if wide else (64, 96, 128)):
+    # Stages and keys. First come the most keys that do not spill, and the most stages that leave an
+    # SM eight warps.
+    choices = {
+        64: ((2, 64), (1, 64), (1, 96), (2, 96), (1, 128), (2, 128)),
+        128: ((1, 48), (1, 32), (2, 32), (2, 48), (1, 64), (2, 64)),
+        192: ((1, 32), (2, 32), (1, 64), (2, 64)),
+        256: ((1, 64), (1, 96), (2, 48), (2, 32)),
+    }
+    for stages, keys in choices[problem.q_shape[-1]]:
         yield AttentionConfig(stages, stages, False, False, keys)
 
 
 def _on_blackwell(problem: _Problem) -> Iterator[AttentionConfig]:
     # Causal tiles differ in length, and are left to the hardware's scheduler to balance.
     stages = 2 if problem.q_shape[-1] > 64 else 3
-    yield (chosen := AttentionConfig(stages, stages, True, not problem.causal, polynomial_keys=32))
+    # The special-function unit has time for every exponential at D = 256, and a cap adds a tanh.
+    keys = 64 if problem.softcap else 0 if problem.v_shape[-1] > 128 else 32
+    yield (chosen := AttentionConfig(stages, stages, True, not problem.causal, 128, keys))
     for persistent, keys in itertools.product(_FLAGS, (0, 16, 32, 48, 64)):
         yield replace(chosen, persistent=persistent, polynomial_keys=keys)
 
