@@ -136,14 +136,14 @@ def _stages(mode: Mode, tasks: Sequence[str]) -> list[_Stage]:
 
 
 def _breadth_first(cases: Sequence[Case]) -> list[Case]:
-    """Each category's first task, then each one's second: if time runs out, every family has run.
+    """Each family's first task, then each one's second: if time runs out, every family has run.
 
     Within a round the heaviest come first, since they take the most tuning.
     """
-    by_category = defaultdict(list)
-    for problem, group in itertools.groupby(cases, key=lambda case: case.problem):
-        by_category[problem.task.category].append(list(group))
-    rounds = (filter(None, groups) for groups in itertools.zip_longest(*by_category.values()))
+    families = defaultdict(list)
+    for problem, (kernel, *rest) in itertools.groupby(cases, key=lambda case: case.problem):
+        families[problem.task.category, kernel.implementation.configure].append([kernel, *rest])
+    rounds = (filter(None, groups) for groups in itertools.zip_longest(*families.values()))
     heaviest_first = (sorted(groups, key=lambda g: -g[0].problem.flops) for groups in rounds)
     return [case for groups in heaviest_first for group in groups for case in group]
 

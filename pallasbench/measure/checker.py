@@ -13,16 +13,13 @@ from jax import lax
 from pallasbench.errors import WrongResult
 from pallasbench.measure.inputs import hold_fp8, widen
 from pallasbench.task import DTYPES, Operand, Problem
-from pallasbench.toolchain import jaxprs
+from pallasbench.toolchain import jaxprs, untimed
 
 SLICE_ELEMENTS = 2**25  # The largest array that the reference may make: 256 MiB of f64.
 F32_ERROR = 2**-16  # Room for f32 arithmetic with approximate exp, rsqrt and tanh.
 F32_MATMUL_ERROR = 2**-14  # Room for long f32 sums, and well below the error of TF32.
 TENSOR_CORE_ERROR = 2**-11  # Tensor cores truncate their running sums.
 FP8_ERROR = 2**-8  # In fp8, Hopper's keep only 14 bits of them.
-
-# On a GPU, plain cuBLAS calls compile far sooner than a search among generated matmuls.
-_QUICK_COMPILE = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 
 
 class _Finding(NamedTuple):
@@ -52,6 +49,12 @@ def check(problem: Problem, inputs: Sequence[jax.Array], outputs: Sequence[jax.A
                 finding = jax.device_get(compare(origin, list(inputs), output))
             worst = max(worst, _judge(problem, index, finding, origin, steps))
     return worst
+
+
+def bytes_needed(problem: Problem) -> int:
+    """The inputs, a second draw of them, the outputs, and about sixteen slices of f64."""
+    arrays = (*problem.inputs, *problem.inputs, *problem.outputs)
+    return sum(x.size * x.dtype.itemsize for x in arrays) + 16 * 8 * SLICE_ELEMENTS
 
 
 def _check_structure(problem: Problem, outputs: Sequence[jax.Array]) -> None:
@@ -154,7 +157,7 @@ def _plan(
             least = output.row_scale(*singles, **options(origin)) if output.row_scale else 0.0
         return _compare(cut(output, got), exact, honest, floor, least)
 
-    return steps, jax.jit(compare, compiler_options=_QUICK_COMPILE)
+    return steps, untimed.jit(compare)
 
 
 def _round(x: jax.Array, dtype: Any) -> jax.Array:

@@ -9,15 +9,16 @@ import jax.numpy as jnp
 
 from pallasbench.errors import WrongResult
 from pallasbench.task import Problem, Shape
+from pallasbench.toolchain import untimed
 
 
 def draw(problem: Problem, seed: int) -> list[jax.Array]:
     arrays: list[jax.Array] = []
     for index, (operand, spec) in enumerate(zip(problem.task.inputs, problem.inputs, strict=True)):
         if operand.saved:
-            arrays.append(_save(operand.saved, spec, *arrays))
+            arrays.append(_saving(operand.saved, spec)(*arrays))
         else:
-            arrays.append(_draw(operand.draw, spec, problem.shape(operand.given), seed, index))
+            arrays.append(_drawing(operand.draw, spec, problem.shape(operand.given))(seed, index))
     return list(jax.block_until_ready(arrays))
 
 
@@ -36,18 +37,22 @@ def widen(arrays: Sequence[jax.Array], dtype: Any) -> list[jax.Array]:
     return [x.astype(dtype) if jnp.issubdtype(x.dtype, jnp.floating) else x for x in arrays]
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _draw(
-    values: Callable[..., jax.Array], spec: Any, given: Shape, seed: int, index: int
-) -> jax.Array:
-    key = jax.random.fold_in(jax.random.key(seed), index)
-    return values(key, spec.shape, *given).astype(spec.dtype)
+@functools.cache
+def _drawing(values: Callable[..., jax.Array], spec: Any, given: Shape) -> Any:
+    def drawn(seed: int, index: int) -> jax.Array:
+        key = jax.random.fold_in(jax.random.key(seed), index)
+        return values(key, spec.shape, *given).astype(spec.dtype)
+
+    return untimed.jit(drawn)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _save(values: Callable[..., jax.Array], spec: Any, *earlier: jax.Array) -> jax.Array:
-    with jax.default_matmul_precision("highest"):
-        return values(*widen(earlier, jnp.float32)).astype(spec.dtype)
+@functools.cache
+def _saving(values: Callable[..., jax.Array], spec: Any) -> Any:
+    def saved(*earlier: jax.Array) -> jax.Array:
+        with jax.default_matmul_precision("highest"):
+            return values(*widen(earlier, jnp.float32)).astype(spec.dtype)
+
+    return untimed.jit(saved)
 
 
 _equal = jax.jit(jnp.array_equal)

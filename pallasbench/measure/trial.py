@@ -90,6 +90,7 @@ class Trial:
         seed = zlib.crc32(name.encode()) >> 1
         try:
             self._check(self.call(), self._seed)
+            self._arguments.clear()  # Or three sets of inputs would be in memory at once.
             self._arguments = [self.program.from_jax(x) for x in inputs.draw(self._problem, seed)]
             self._check(self.call(), seed)
         except WrongResult as error:
@@ -115,8 +116,14 @@ class Trial:
         reason = packages.first_missing(implementation.runtime.packages(self._target.mode))
         if not reason and implementation.unsupported:
             reason = implementation.unsupported(self._problem, self._target)
-        if reason:
+        if reason := reason or self._too_big_to_check():
             raise Unsupported(reason)
+
+    def _too_big_to_check(self) -> str | None:
+        needed, room = checker.bytes_needed(self._problem), self._target.gpu.memory_bytes
+        if needed <= room:
+            return None
+        return f"running and checking it takes {needed / 1e9:.0f} GB, of {room / 1e9:.0f} GB"
 
     def _configured(self) -> Callable[..., Any]:
         self._require_supported()

@@ -1,5 +1,16 @@
 """Each task in a line, for docs/catalogue.md. Inputs are named in the order that they are given."""
 
+from pallasbench.tasks.attention_cases import FORMS
+
+_OF_FORMS = {
+    "forward": "flash_attention(q, k, v)",
+    "backward": "dout, q, k, v, out, lse -> dq, dk, dv",
+    "mla": "softmax((q @ k.T + qv @ v.T) / sqrt(576)) @ v, causal",
+    "varlen": "flash_attention(q, k, v) within each pair of bounds",
+    "decode": "flash_attention(q, k, v)",
+    "paged": "flash_attention(q, k[table], v[table]), up to each length",
+}
+
 FORMULAS = {
     "L1/relu": "max(x, 0)",
     "L1/gelu": "x (1 + tanh(sqrt(2 / pi) (x + 0.044715 x^3))) / 2",
@@ -54,4 +65,9 @@ FORMULAS = {
     "L3/gated_mlp": "swiglu(x, gate, up) @ down",
     "L3/transformer_block": "x += causal attention(rmsnorm(x)); x + gated_mlp(rmsnorm(x))",
     "L3/triangle_update": "p[i, j] + sum over k of a[i, k] * a[k, j], with a = p * mask",
+} | {
+    task.name: _OF_FORMS[form]
+    + "".join(f", {k}" + f" {v:g}" * (v is not True) for k, v in task.options.items() if v)
+    for form, tasks in FORMS.items()
+    for task in tasks
 }

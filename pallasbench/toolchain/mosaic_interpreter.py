@@ -21,8 +21,9 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.interpreters import mlir
 
 from pallasbench.errors import Unsupported, WrongResult
+from pallasbench.toolchain import untimed
 from pallasbench.toolchain.gpus import Gpu
-from pallasbench.toolchain.shims import block_pairs, cp_async, host_arrays, inline, wgmma
+from pallasbench.toolchain.shims import block_pairs, cp_async, haste, inline, wgmma
 
 # So few that, at SMALL, each block of a persistent kernel takes several tiles.
 INTERPRETED_SMS = 4
@@ -47,13 +48,13 @@ def interpreted(function: Callable[..., Any]) -> Callable[..., Any]:
     if jax.__version_info__ < OLDEST_JAX:
         raise Unsupported(f"interpreting needs jax 0.12.1 or newer; this is {jax.__version__}")
     _extend_interpreter()
-    jitted = jax.jit(lambda *args: function(*args))
+    jitted = untimed.jit(lambda *args: function(*args))
 
     def call(*args: Any) -> Any:
         try:
             with (
                 plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)),
-                host_arrays.in_callbacks(),
+                haste.applied(),
             ):
                 return jax.block_until_ready(jitted(*args))
         except jax.errors.JaxRuntimeError as error:

@@ -50,10 +50,11 @@ def test_on_a_gpu_every_kernel_is_checked_and_then_timed_at_large():
     assert sorted(planned) == sorted(SUITE.implementations)
 
 
-def test_every_category_is_timed_before_any_is_timed_twice():
+def test_every_family_is_timed_before_any_is_timed_twice():
     cases = gpu_check._stages(Mode.GPU, [])[1].cases
-    categories = [task.category for task in dict.fromkeys(case.problem.task for case in cases)]
-    assert set(categories[: len(set(categories))]) == set(categories)
+    kernels = (case for case in cases if not case.implementation.baseline)
+    families = [(c.problem.task.category, c.implementation.configure.__self__) for c in kernels]
+    assert set(families[: len(set(families))]) == set(families)
 
 
 def test_resuming_redoes_what_is_missing_or_retuned_and_then_what_failed():

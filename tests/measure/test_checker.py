@@ -10,14 +10,14 @@ import pytest
 import scipy.special
 from jax import lax
 
-from harness import SUITE, problem
+from harness import ATTENTION_CASES, ATTENTION_SAMPLE, DISTINCT_TASKS, SUITE, problem
 from pallasbench.errors import WrongResult
 from pallasbench.measure import checker, inputs
 from pallasbench.task import DTYPES, Problem
 from pallasbench.toolchain import jaxprs
 from references import answers, check_rounded
 
-every_task = pytest.mark.parametrize("task", SUITE.tasks)
+every_task = pytest.mark.parametrize("task", DISTINCT_TASKS)
 
 
 def always(everything, *some):
@@ -45,7 +45,7 @@ OF_EACH_CATEGORY = {task.category: name for name, task in SUITE.tasks.items()}.v
 
 @pytest.mark.parametrize(
     ("task", "dtype"),
-    [(task, "bf16") for task in SUITE.tasks]
+    [(task, "bf16") for task in DISTINCT_TASKS]
     + [
         pytest.param(task, dtype, marks=pytest.mark.matrix)
         for task in OF_EACH_CATEGORY
@@ -194,10 +194,16 @@ def test_structure(outputs, message):
 
 # One with an index, one with several axes, and one with an axis for each output.
 SLICED = ("L1/embedding_lookup", "L3/flash_attention", "L1/rmsnorm_backward")
-BY_AXES = {task.independent: name for name, task in SUITE.tasks.items() if task.independent}
+BY_AXES = {
+    task.independent: name
+    for name, task in SUITE.tasks.items()
+    if task.independent and name not in ATTENTION_CASES
+}
 
 
-@pytest.mark.parametrize("task", always(sorted({*BY_AXES.values(), *SLICED}), *SLICED))
+@pytest.mark.parametrize(
+    "task", always(sorted({*BY_AXES.values(), *SLICED, *ATTENTION_SAMPLE}), *SLICED)
+)
 def test_slices_reach_the_first_and_last_entries(task, monkeypatch):
     small = problem(task)
     largest = max(spec.size for spec in (*small.inputs, *small.outputs))
@@ -220,7 +226,9 @@ def test_a_sum_over_rows_is_sliced_by_its_own_axis(monkeypatch):
         check(replace(small, task=replace(small.task, outputs=outputs)))
 
 
-@pytest.mark.parametrize("task", always(SUITE.tasks, *SLICED))
+@pytest.mark.parametrize(
+    "task", always([t for t in SUITE.tasks if t not in ATTENTION_CASES], *SLICED)
+)
 def test_checking_large_makes_no_array_past_2_gib(task):
     """Past 256 MiB only for weights, one sequence's scores, or a task with no independent axis."""
     large = Problem(SUITE.tasks[task], "LARGE", "bf16")

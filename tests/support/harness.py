@@ -20,11 +20,22 @@ from pallasbench.measure.supervisor import Supervisor
 from pallasbench.measure.timers import HostTimer
 from pallasbench.measure.worker import run_group
 from pallasbench.task import Problem
+from pallasbench.tasks import attention_cases
 from pallasbench.toolchain.gpus import GPUS, Mode, Target
 
 ROOT = Path(__file__).resolve().parents[2]
 CATALOGUE = Catalogue.load(Sources((*Sources().modules, "pallasbench.edge_suite")))
 SUITE = Catalogue.load(Sources())
+# The attention cases differ mostly in shape. These have every formula, mask and kind of axis.
+ATTENTION_SAMPLE = [
+    f"L3/{name}"
+    for name in (
+        "mha_d64_16k_causal mha_d64_16k_causal_backward deepseek_16k gqa_backward sliding_window "
+        "mla_prefill_4k varlen paged_decode"
+    ).split()
+]
+ATTENTION_CASES = [task.name for task in attention_cases.TASKS]
+DISTINCT_TASKS = [name for name in SUITE.tasks if name not in ATTENTION_CASES] + ATTENTION_SAMPLE
 OLDEST_PYTHON = ROOT / ".venv-oldest/bin/python"
 H100 = Target(Mode.GPU, GPUS["h100"])
 FEW_SAMPLES = Sampling(n_trials=12, n_warmup=2)

@@ -1,5 +1,6 @@
 """What a task declares beside its reference: shapes, costs, and how its inputs are made."""
 
+import functools
 from dataclasses import replace
 
 import jax
@@ -13,7 +14,6 @@ from pallasbench import Operand, Task
 from pallasbench.measure import inputs
 from pallasbench.measure.runner import CPU_MAX_BYTES
 from pallasbench.task import DTYPES, Problem
-from pallasbench.tasks.attention import attention_flops
 
 every_task = pytest.mark.parametrize("task", SUITE.tasks.values(), ids=SUITE.tasks)
 
@@ -23,7 +23,8 @@ def test_sizes_grow_and_medium_overflows_l2(task):
     small, medium, large = (Problem(task, size, "bf16") for size in ("SMALL", "MEDIUM", "LARGE"))
     assert small.traffic_bytes < CPU_MAX_BYTES < medium.traffic_bytes
     assert small.flops < medium.flops < large.flops
-    made = jax.eval_shape(lambda *xs: task.reference(*inputs.widen(xs, "float32")), *large.inputs)
+    reference = functools.partial(task.reference, **large.options)
+    made = jax.eval_shape(lambda *xs: reference(*inputs.widen(xs, "float32")), *large.inputs)
     assert [x.shape for x in jax.tree.leaves(made)] == [x.shape for x in large.outputs]
 
 
@@ -62,21 +63,11 @@ def test_costs_at_medium(task, flops, traffic_bytes):
     assert (medium.flops, medium.traffic_bytes) == (flops, traffic_bytes)
 
 
-@pytest.mark.parametrize(("queries", "keys"), [(64, 64), (16, 256), (256, 16), (1, 100)])
-def test_causal_flops_agree_with_a_counted_mask(queries, keys):
-    pairs = np.tri(queries, keys, keys - queries).sum() - min(queries, keys) / 2
-    assert attention_flops(2, queries, keys, 3, 8, causal=True) == 2 * 3 * pairs * 4 * 8
-
-
-def test_attention_flops_match_flashattention():
-    assert attention_flops(8, 4096, 4096, 16, 128) / 1e12 == pytest.approx(1.0995, abs=1e-4)
-
-
 @every_task
 def test_the_dtype_is_passed_exactly_when_no_input_has_it(task):
     small = Problem(task, "SMALL", "f16")
     hidden = all(x.dtype != jnp.float16 for x in small.inputs)
-    assert small.keywords == ({"dtype": DTYPES["f16"]} if hidden else {})
+    assert small.keywords.get("dtype") == (DTYPES["f16"] if hidden else None)
 
 
 def test_draw_is_given_the_named_lengths_in_order():

@@ -9,14 +9,13 @@ import scipy.signal
 import scipy.spatial
 import scipy.special
 
-from harness import SUITE, needs, problem
+from harness import DISTINCT_TASKS, SUITE, needs, problem
 from pallasbench import packages
 from pallasbench.errors import WrongResult
 from pallasbench.measure import inputs
-from pallasbench.tasks.attention import attention
 from references import answers, check_rounded
 
-every_task = pytest.mark.parametrize("task", SUITE.tasks)
+every_task = pytest.mark.parametrize("task", DISTINCT_TASKS)
 
 
 def _rope(x, cos, sin):
@@ -84,9 +83,40 @@ def in_torch():
     def gradients(function, dy, *primals):
         return torch.autograd.grad(function(*(x.requires_grad_() for x in primals)), primals, dy)
 
-    def sdpa(*qkv):
-        heads_first = (x.transpose(1, 2) for x in qkv)
-        return functional.scaled_dot_product_attention(*heads_first).transpose(1, 2)
+    def sdpa(q, k, v, causal=False, bias=None):
+        shape = (q.shape[1], k.shape[1])
+        mask = torch.ones(shape, dtype=torch.bool).tril(shape[1] - shape[0]) if causal else bias
+        heads_first = (x.transpose(1, 2) for x in (q, k, v))
+        out = functional.scaled_dot_product_attention(*heads_first, mask, enable_gqa=True)
+        return out.transpose(1, 2)
+
+    def sdpa_backward(dout, q, k, v, _out, _lse, causal):
+        return gradients(functools.partial(sdpa, causal=causal), dout, q, k, v)
+
+    def sliding_window(q, k, v, causal, softcap, window):
+        rows = []
+        for i, query in enumerate(q[0, :, 0]):
+            seen = slice(max(i + 1 - window, 0), i + 1)
+            capped = softcap * torch.tanh(k[0, seen, 0] @ query / len(query) ** 0.5 / softcap)
+            rows.append(capped.softmax(0) @ v[0, seen, 0])
+        return torch.stack(rows)[None, :, None]
+
+    def mla(q, k, v, qv):
+        latent = (qv.transpose(1, 2) @ v[:, :, 0].mT[:, None]) / 24
+        future = torch.ones(latent.shape[-2:], dtype=torch.bool).triu(k.shape[1] - q.shape[1] + 1)
+        return sdpa(q / 3, k, v, bias=latent.masked_fill(future, -torch.inf))  # 24 is 3 sqrt(64).
+
+    def varlen(q, k, v, bounds, causal, longest):
+        assert max(bounds.diff()) == longest
+        sequences = zip(*(x[None].split(bounds.diff().tolist(), 1) for x in (q, k, v)), strict=True)
+        return torch.cat([sdpa(*qkv, causal=causal)[0] for qkv in sequences])
+
+    def paged(q, k_pages, v_pages, table, lengths):
+        def cache(pages, b):
+            return torch.cat([pages[page] for page in table[b]])[None, : lengths[b]]
+
+        caches = ((cache(k_pages, b), cache(v_pages, b)) for b in range(len(q)))
+        return torch.cat([sdpa(query[None], *kv) for query, kv in zip(q, caches, strict=True)])
 
     def qk_softmax(q, k):
         identity = torch.eye(k.shape[1], dtype=k.dtype).expand(len(k), -1, -1)
@@ -139,6 +169,14 @@ def in_torch():
         "L2/geglu": lambda x, gate, up: gelu(x @ gate) * (x @ up),
         "L2/qk_softmax": qk_softmax,
         "L3/flash_attention": sdpa,
+        "L3/mha_d64_16k_causal": sdpa,
+        "L3/deepseek_16k": sdpa,
+        "L3/mha_d64_16k_causal_backward": sdpa_backward,
+        "L3/gqa_backward": sdpa_backward,
+        "L3/sliding_window": sliding_window,
+        "L3/mla_prefill_4k": mla,
+        "L3/varlen": varlen,
+        "L3/paged_decode": paged,
         "L3/multi_head_attention": self_attention,
         "L3/gated_mlp": mlp,
         "L3/transformer_block": block,
@@ -150,17 +188,18 @@ def independent(task, arrays):
         return [IN_NUMPY[task](*arrays)]
     import torch
 
-    outputs = in_torch()[task](*map(torch.tensor, arrays))
+    outputs = in_torch()[task](*map(torch.tensor, arrays), **problem(task).options)
     return [out.detach().numpy() for out in jax.tree.leaves(outputs)]
 
 
 @pytest.mark.parametrize(
     "task",
-    [pytest.param(t, marks=() if t in IN_NUMPY else needs(packages.TORCH)) for t in SUITE.tasks],
+    [pytest.param(t, marks=() if t in IN_NUMPY else needs(packages.TORCH)) for t in DISTINCT_TASKS],
 )
 def test_the_reference_agrees_with_an_independent_one(task):
     operands, arrays = SUITE.tasks[task].inputs, []
     drawn = inputs.draw(problem(task), 1)
+    reference = functools.partial(SUITE.tasks[task].reference, **problem(task).options)
     with jax.enable_x64(True):
         # Autograd sees no saved statistic, so these are made again without their rounding.
         for operand, x in zip(operands, map(np.array, drawn), strict=True):
@@ -168,7 +207,7 @@ def test_the_reference_agrees_with_an_independent_one(task):
             arrays.append(x if x.dtype == np.int32 else x.astype(np.float64))
         if task == "L1/softmax_backward":
             arrays[1] /= arrays[1].sum(-1, keepdims=True)
-        ours = jax.tree.leaves(jax.jit(SUITE.tasks[task].reference)(*arrays))
+        ours = jax.tree.leaves(jax.jit(reference)(*arrays))
     for our, their in zip(ours, independent(task, arrays), strict=True):
         assert our.shape == their.shape
         np.testing.assert_allclose(our, their, rtol=1e-10, atol=1e-12 * abs(their).max())
@@ -176,14 +215,6 @@ def test_the_reference_agrees_with_an_independent_one(task):
 
 def test_sigmoid_bce_at_a_known_point():
     assert SUITE.tasks["L2/sigmoid_bce"].reference(2.0, 1.0) == pytest.approx(0.127, abs=5e-4)
-
-
-def test_the_causal_mask_is_aligned_to_the_last_row():
-    q, k, v = (np.random.default_rng(n).normal(size=(1, n, 1, 4)) for n in (2, 5, 5))
-    out = np.array(jax.jit(functools.partial(attention, causal=True))(q, k, v))
-    for row, visible in enumerate((4, 5)):
-        weights = scipy.special.softmax(k[0, :visible, 0] @ q[0, row, 0] / 2)
-        np.testing.assert_allclose(out[0, row, 0], weights @ v[0, :visible, 0], atol=1e-5)
 
 
 @every_task
