@@ -1,0 +1,164 @@
+"""Split-KV: keys dealt out in equal shares, and the kernel that joins the results.
+
+The steps of all sequences are laid end to end and cut into shares of one size. What a share holds
+of one sequence is a piece. A piece's output and log-sum-exp go to slot `share + sequence`, which no
+other piece has, and which makes a sequence's slots consecutive.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallasbench.kernels.attention.online_softmax import Softmax, along_rows, filled
+
+_COLUMNS = 128  # Of f32: 16 bytes for each lane of a warp.
+_AT_ONCE = 8  # Pieces whose loads are in flight together.
+
+
+@dataclass(frozen=True)
+class EvenShares:
+    """Shares of sequences that are all `steps` long."""
+
+    sequences: int
+    steps: int
+    shares: int
+
+    @property
+    def size(self) -> int:
+        return pl.cdiv(self.sequences * self.steps, self.shares)
+
+    @property
+    def cuts(self) -> bool:
+        """Whether any sequence has more than one piece."""
+        return self.size % self.steps != 0
+
+    @property
+    def most_pieces(self) -> int:
+        return pl.cdiv(self.steps - 1, self.size) + 1
+
+    def start(self, share: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """The share's first sequence, its first step there, and how many steps it has in all."""
+        offset = share * self.size
+        count = jnp.clip(self.sequences * self.steps - offset, 0, self.size)
+        sequence = jnp.minimum(quotient(offset, self.steps), self.sequences - 1)
+        return sequence, offset - sequence * self.steps, count
+
+    def slots(self, sequence: Any) -> tuple[jax.Array, jax.Array]:
+        """The sequence's first slot and its last."""
+        offset = sequence * self.steps
+        first, last = (quotient(step, self.size) for step in (offset, offset + self.steps - 1))
+        return first + sequence, last + sequence
+
+
+def uneven_start(
+    share: Any, shares: int, sequences: int, steps_of: Callable[[Any], jax.Array]
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """As `EvenShares.start`. Neither loop branches on what it loads, so the loads overlap."""
+    zero = jnp.int32(0)
+    total = lax.fori_loop(0, sequences, lambda i, steps: steps + steps_of(i), zero)
+    size = quotient(total + shares - 1, shares)
+    offset = share * size
+
+    def skip(i: jax.Array, carry: Any) -> Any:
+        end, sequence, skipped = carry
+        end += steps_of(i)
+        over = end <= offset
+        return end, jnp.where(over, i + 1, sequence), jnp.where(over, end, skipped)
+
+    _, sequence, skipped = lax.fori_loop(0, sequences - 1, skip, (zero, zero, zero))
+    return sequence, offset - skipped, jnp.clip(total - offset, 0, size)
+
+
+def quotient(x: Any, divisor: int) -> jax.Array:
+    """For x >= 0. `//` would spend instructions on the sign."""
+    return lax.div(jnp.int32(x), jnp.int32(divisor))
+
+
+def row_layout(rows: int, columns: int) -> Any:
+    """A row to a warp. If four do not divide `rows`, some warps repeat the work of others."""
+    together = math.gcd(rows, 4)
+    tiling = plgpu.Tiling(((together, columns), (columns // 32,)))
+    warps = (-3,) * (together > 1) + (plgpu.Replicated(4 // together),) * (together < 4)
+    return plgpu.Layout.TILED(tiling, warp_dims=warps, lane_dims=(-2,), vector_dim=-1)
+
+
+def partial_types(slots: int, rows: int, width: int) -> list[jax.ShapeDtypeStruct]:
+    """Each piece's normalised output, and its log-sum-exp to base 2."""
+    return [jax.ShapeDtypeStruct(s, jnp.float32) for s in ((slots, rows, width), (slots, rows))]
+
+
+def log2_total(softmax: Softmax) -> jax.Array:
+    return softmax.peak + jnp.log2(softmax.total)
+
+
+def combine(
+    partials: jax.Array,
+    lse: jax.Array,
+    *tables: jax.Array,
+    out_type: jax.ShapeDtypeStruct,
+    slots: Callable[..., tuple[jax.Array, jax.Array]],
+    most_pieces: int,
+) -> jax.Array:
+    """The mean of each sequence's pieces, weighted by their totals; zeros if it has none.
+
+    `out_type` is (batch, rows, width). Each batch's rows are those of one or more sequences, of
+    which the last may be cut short. `slots(sequence, *tables)` gives a first slot and a last.
+    """
+    batches, out_rows, width = out_type.shape
+    sequence_rows = partials.shape[1]
+    rows, columns = math.gcd(out_rows, sequence_rows, 4), min(width, _COLUMNS)
+    row_blocks, column_blocks = out_rows // rows, width // columns
+    layout, at_once = row_layout(rows, columns), min(most_pieces, _AT_ONCE)
+
+    def combine_body(partials_gmem: Any, lse_gmem: Any, *refs: Any) -> None:
+        *tables_gmem, out_gmem = refs
+        block = lax.axis_index("block")
+        strip = quotient(block, column_blocks)
+        batch = quotient(strip, row_blocks)
+        row = (strip - batch * row_blocks) * rows
+        some_columns = pl.ds((block - strip * column_blocks) * columns, columns)
+        within = quotient(row, sequence_rows)
+        some_rows = pl.ds(row - within * sequence_rows, rows)
+        first, last = slots(batch * pl.cdiv(out_rows, sequence_rows) + within, *tables_gmem)
+
+        def merge(turn: jax.Array, carry: Any) -> Any:
+            out, softmax = carry
+            logs, outs = [], []
+            for i in range(at_once):
+                wanted = first + turn * at_once + i
+                slot = jnp.minimum(wanted, last)
+                log = _load(lse_gmem.at[slot, some_rows], layout.reduce(1))
+                logs.append(log + jnp.where(wanted <= last, 0, -jnp.inf))
+                outs.append(_load(partials_gmem.at[slot, some_rows, some_columns], layout))
+            peak = functools.reduce(jnp.maximum, logs, softmax.peak)
+            rescale = jnp.exp2(softmax.peak - peak)
+            out, total = out * along_rows(rescale, out), softmax.total * rescale
+            for log, piece in zip(logs, outs, strict=True):
+                weight = jnp.exp2(log - peak)
+                out, total = out + piece * along_rows(weight, piece), total + weight
+            return out, Softmax(peak, total)
+
+        carry = filled((rows, columns), 0, layout), Softmax.empty(rows, layout)
+        out, softmax = lax.fori_loop(0, quotient(last - first + at_once, at_once), merge, carry)
+        out *= along_rows(softmax.reciprocal(), out)
+        out_gmem[batch, pl.ds(row, rows), some_columns] = out.astype(out_type.dtype)
+
+    return plgpu.kernel(
+        combine_body,
+        out_type=out_type,
+        grid=(batches * row_blocks * column_blocks,),
+        grid_names=("block",),
+        compiler_params=plgpu.CompilerParams(approx_math=True, reduction_scratch_bytes=0),
+    )(partials, lse, *tables)
+
+
+def _load(gmem: Any, layout: Any) -> jax.Array:
+    return plgpu.load(gmem, layout=layout, optimized=False)
