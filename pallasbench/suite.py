@@ -32,6 +32,8 @@ _KERNELS_BY_CONFIG: dict[Any, str] = {
     ),
     kernels.QkSoftmaxConfig: "qk_softmax",
     kernels.AttentionConfig: "flash_attention",
+    kernels.DecodeConfig: "decode_attention paged_attention",
+    kernels.MlaConfig: "mla_attention",
     kernels.MlpConfig: "gated_mlp",
     kernels.SelfAttentionConfig: "multi_head_attention",
     kernels.TransformerConfig: "transformer_block",

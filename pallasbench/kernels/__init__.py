@@ -5,7 +5,10 @@ Each takes an optional `config`, and raises `Unsupported` for input that it cann
 
 from pallasbench.errors import Unsupported
 from pallasbench.kernels.attention.configs import AttentionConfig, QkSoftmaxConfig
+from pallasbench.kernels.attention.decode import decode_attention, paged_attention
+from pallasbench.kernels.attention.decode_configs import DecodeConfig, MlaConfig
 from pallasbench.kernels.attention.flash import flash_attention
+from pallasbench.kernels.attention.mla import mla_attention
 from pallasbench.kernels.attention.qk_softmax import qk_softmax
 from pallasbench.kernels.blocks import (
     MlpConfig,
@@ -82,9 +85,11 @@ from pallasbench.kernels.streaming.triangle import TriangleConfig, triangle_upda
 
 __all__ = [
     "AttentionConfig",
+    "DecodeConfig",
     "ElementwiseConfig",
     "LossBackwardConfig",
     "MatmulConfig",
+    "MlaConfig",
     "MlpConfig",
     "NormBackwardConfig",
     "PwmConfig",
@@ -102,6 +107,7 @@ __all__ = [
     "clamp",
     "cosine_sim",
     "cross_entropy",
+    "decode_attention",
     "embedding_lookup",
     "exp",
     "flash_attention",
@@ -122,12 +128,14 @@ __all__ = [
     "matmul_gelu",
     "matmul_relu",
     "matmul_silu",
+    "mla_attention",
     "mse_loss",
     "multi_head_attention",
     "multiply",
     "nucleotide_onehot",
     "one_hot",
     "outer_product",
+    "paged_attention",
     "pairwise_distance",
     "pwm_scan",
     "qk_softmax",
