@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from pallasbench.errors import Unsupported
+from pallasbench.kernels.attention import mma_backward
 from pallasbench.kernels.attention.backward_config import AttentionBackwardConfig
 from pallasbench.kernels.attention.scoring import Scoring
 from pallasbench.kernels.device import HALF_DTYPES, current_device, require_dtype
@@ -14,7 +15,10 @@ _NAME = "flash_attention_backward"
 _WIDTHS = ((64, 64), (128, 128), (192, 128), (256, 256))  # Of Q and K, and of V.
 
 # Each takes (dout, q, k, v, out, lse, scoring, config).
-_KERNELS: dict[int, Callable[..., tuple[jax.Array, jax.Array, jax.Array]]] = {}
+_KERNELS: dict[int, Callable[..., tuple[jax.Array, jax.Array, jax.Array]]] = {
+    8: mma_backward.gradients,
+    10: mma_backward.gradients,
+}
 
 
 def flash_attention_backward(

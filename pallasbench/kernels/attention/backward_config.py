@@ -1,7 +1,7 @@
 """How attention's backward pass runs: what is chosen on each GPU, and what is worth trying."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from pallasbench.kernels.device import current_device
@@ -55,8 +55,18 @@ def _hopper_candidates(
 
 
 def _choose_mma(head_dim: int, v_dim: int) -> AttentionBackwardConfig:
-    return AttentionBackwardConfig(64, 2, 64, 2)
+    """The longest steps that do not spill, and the most stages that leave an SM two blocks."""
+    if current_device().major == 8:  # Above 128, only steps of 16 would leave room for two.
+        sizes = {64: (32, 2, 32, 2), 128: (32, 1, 64, 1), 192: (32, 1, 32, 1), 256: (32, 2, 32, 2)}
+    else:
+        sizes = {64: (32, 2, 32, 2), 128: (32, 2, 64, 2), 192: (64, 1, 32, 2), 256: (32, 1, 32, 1)}
+    return AttentionBackwardConfig(*sizes[head_dim])
 
 
 def _mma_candidates(head_dim: int, v_dim: int) -> Iterator[AttentionBackwardConfig]:
-    yield _choose_mma(head_dim, v_dim)
+    """The two kernels' times add up, so each is varied with the other as chosen."""
+    chosen = _choose_mma(head_dim, v_dim)
+    steps = [(16, 1), (16, 2), (32, 1), (32, 2), (64, 1)] + [(64, 2)] * (head_dim <= 128)
+    for_dq = [replace(chosen, dq_keys=keys, dq_stages=stages) for keys, stages in steps]
+    for_dkv = [replace(chosen, dkv_queries=queries, dkv_stages=stages) for queries, stages in steps]
+    yield from dict.fromkeys(for_dq + for_dkv)
