@@ -4,7 +4,7 @@ import functools
 import re
 import time
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -41,6 +41,7 @@ class Trial:
         self._ptx: tuple[str, ...] = ()
         self._candidates: tuple[Config, ...] = ()
         self._arguments: list[Any] = []
+        self._staged: Sequence[Any] = ()
         self.result = outcomes.new_result(case, target)
 
     @property
@@ -72,7 +73,7 @@ class Trial:
         arrays = inputs.draw(self._problem, self._seed)
         start = time.perf_counter()
         self._prepare(function, built)
-        self._arguments = [self.program.from_jax(array) for array in arrays]
+        self._load(arrays)
         outputs = self.call()  # Frameworks that compile lazily do it here.
         if not self.program.interpreted:
             self.result = replace(self.result, compile_s=time.perf_counter() - start)
@@ -82,7 +83,7 @@ class Trial:
         self.result = replace(self.result, evidence=evidence)
 
     def call(self) -> Any:
-        return self.program.call(*self._arguments)
+        return self.program.call(*self._staged)
 
     def check_again(self) -> None:
         """On inputs that no other case has had, so that no memory can already hold the answer."""
@@ -90,11 +91,15 @@ class Trial:
         seed = zlib.crc32(name.encode()) >> 1
         try:
             self._check(self.call(), self._seed)
-            self._arguments.clear()  # Or three sets of inputs would be in memory at once.
-            self._arguments = [self.program.from_jax(x) for x in inputs.draw(self._problem, seed)]
+            self._arguments, self._staged = [], ()  # Or three sets would be in memory at once.
+            self._load(inputs.draw(self._problem, seed))
             self._check(self.call(), seed)
         except WrongResult as error:
             raise WrongResult(f"right at first, but on a later call {error}") from None
+
+    def _load(self, arrays: Sequence[jax.Array]) -> None:
+        self._arguments = [self.program.from_jax(array) for array in arrays]
+        self._staged = self.program.stage(*self._arguments, **self._problem.keywords)
 
     def _check(self, outputs: Any, seed: int) -> None:
         originals = inputs.draw(self._problem, seed)

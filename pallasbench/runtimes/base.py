@@ -13,12 +13,18 @@ from pallasbench.toolchain.ptx import Build
 type Specs = Sequence[jax.ShapeDtypeStruct]
 
 
+def unstaged(*arguments: Any, **keywords: Any) -> Sequence[Any]:
+    return arguments
+
+
 @dataclass(frozen=True)
 class Program:
     """A function made ready to run here.
 
     `call` returns only once every output is ready. It takes and gives the framework's own arrays;
-    `from_jax` and `to_jax` convert them, outside any timed span.
+    `from_jax` and `to_jax` convert them, outside any timed span. So does `stage`, which is given
+    the converted inputs and the problem's keywords, and gives `call`'s arguments. It may change a
+    layout or describe a mask, and must do none of the task's arithmetic.
     """
 
     call: Callable[..., Any]
@@ -26,6 +32,7 @@ class Program:
     to_jax: Callable[[Any], jax.Array] = lambda array: array
     interpreted: bool = False
     build: Build | None = None
+    stage: Callable[..., Sequence[Any]] = unstaged
 
 
 class Runtime(Protocol):

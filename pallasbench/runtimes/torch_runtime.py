@@ -1,23 +1,29 @@
 """torch functions, eager or compiled. They share JAX's buffers through DLPack."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 
 from pallasbench import packages
 from pallasbench.errors import Unsupported
-from pallasbench.runtimes.base import Program, Specs
+from pallasbench.runtimes.base import Program, Specs, unstaged
 from pallasbench.toolchain.gpus import Gpu, Mode, Target
 from pallasbench.toolchain.ptx import Build
 
 # The default mode, and a search among block sizes for all but matmuls, which stay with cuBLAS.
 # Searching those too would compile some twenty Triton kernels for each. There are no CUDA graphs.
 INDUCTOR_OPTIONS = {"max_autotune_pointwise": True}
+NOTHING_TO_COMPILE = "torch picks a prebuilt kernel on the GPU; there is nothing to compile"
 
 
+@dataclass(frozen=True)
 class TorchRuntime:
+    """With a `stage`, the function takes what that gives, in place of the task's inputs."""
+
+    stage: Callable[..., Sequence[Any]] = unstaged
+
     def packages(self, mode: Mode) -> Sequence[packages.Package]:
         return (packages.TORCH,)
 
@@ -46,10 +52,11 @@ class TorchRuntime:
             call,
             from_jax=lambda array: torch.from_dlpack(array.block_until_ready()),
             to_jax=lambda tensor: jax.dlpack.from_dlpack(tensor.detach().contiguous()),
+            stage=self.stage,
         )
 
     def compile(self, function: Callable[..., Any], inputs: Specs, gpu: Gpu) -> Build:
-        raise Unsupported("torch picks a prebuilt kernel on the GPU; there is nothing to compile")
+        raise Unsupported(NOTHING_TO_COMPILE)
 
 
 class TorchCompileRuntime(TorchRuntime):
