@@ -1,11 +1,13 @@
 """The baselines that Pallas kernels are compared with. Each imports its framework only when run."""
 
-from pallasbench_baselines import fa4, torch_ops, triton_ops, xla
+from pallasbench_baselines import cudnn, fa4, sdpa, torch_ops, triton_ops, xla
 
 TASKS = ()
 IMPLEMENTATIONS = (
     *xla.IMPLEMENTATIONS,
     *triton_ops.IMPLEMENTATIONS,
     *torch_ops.IMPLEMENTATIONS,
+    *sdpa.IMPLEMENTATIONS,
+    *cudnn.IMPLEMENTATIONS,
     *fa4.IMPLEMENTATIONS,
 )

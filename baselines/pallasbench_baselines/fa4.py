@@ -1,81 +1,92 @@
-"""FlashAttention-4, called from torch."""
+"""FlashAttention-4, called from torch. Its masks, layouts and `lse` are the tasks' own."""
 
-import os
-import tempfile
-from collections.abc import Callable, Sequence
-from pathlib import Path
-from types import SimpleNamespace
+from collections.abc import Callable
 from typing import Any
-from unittest import mock
 
-from pallasbench import Implementation, packages
-from pallasbench.runtimes.base import Program, Specs
-from pallasbench.runtimes.torch_runtime import TORCH
+from pallasbench import Implementation
 from pallasbench.task import Problem
-from pallasbench.toolchain.gpus import Gpu, Mode, Target
-from pallasbench.toolchain.ptx import Build
-from pallasbench.toolchain.ptxas import assemble
+from pallasbench.toolchain.gpus import Mode, Target
+from pallasbench_baselines.attention_forms import FORM_OF
+from pallasbench_baselines.fa4_runtime import Fa4Runtime
+
+_ITS_OWN_CHOICE = 0  # Of `num_splits`, whose default of 1 never splits the keys.
 
 
-class Fa4Runtime:
-    """torch, except that FA4's kernels are compiled from source and so can be with no GPU."""
-
-    def packages(self, mode: Mode) -> Sequence[packages.Package]:
-        return (packages.FA4, packages.TORCH)
-
-    def prepare(self, function: Callable[..., Any], inputs: Specs, target: Target) -> Program:
-        return TORCH.prepare(function, inputs, target)
-
-    def compile(self, function: Callable[..., Any], inputs: Specs, gpu: Gpu) -> Build:
-        # All of these are read once, when FA4 is first imported or called.
-        dump = Path(tempfile.gettempdir(), "fa4")
-        dump.mkdir(exist_ok=True)
-        os.environ.update(
-            FLASH_ATTENTION_ARCH=f"sm_{gpu.capability}",
-            FLASH_ATTENTION_NUM_SMS=str(gpu.sms),
-            FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED="0",
-            CUTE_DSL_ARCH=f"sm_{gpu.capability}{'a' if gpu.major >= 9 else ''}",
-            CUTE_DSL_KEEP="ptx",
-            CUTE_DSL_DUMP_DIR=str(dump),
-        )
-        import torch
-        from torch._subclasses.fake_tensor import FakeTensorMode
-
-        # On Blackwell, FA4 asks the driver for the number of SMs.
-        hardware = SimpleNamespace(get_device_multiprocessor_count=lambda: gpu.sms)
-        with FakeTensorMode(), mock.patch("cutlass.utils.HardwareInfo", lambda: hardware):
-            dtypes = [getattr(torch, x.dtype.name) for x in inputs]
-            pairs = zip(inputs, dtypes, strict=True)
-            function(*(torch.empty(x.shape, dtype=dtype, device="cuda") for x, dtype in pairs))
-        kernels = []
-        for path in sorted(dump.glob("*.ptx")):
-            kernels.append(assemble(path.read_text(encoding="utf-8").rstrip("\0")))
-            path.unlink()
-        return Build(kernels, context=None)  # Its launch parameters are out of sight.
-
-
-def attention(q: Any, k: Any, v: Any) -> Any:
+def _forward(
+    q: Any, k: Any, v: Any, *, causal: bool = False, window: int | None = None, softcap: float = 0.0
+) -> Any:
     from flash_attn.cute import flash_attn_func
 
-    out, _ = flash_attn_func(q, k, v, causal=False)
-    return out
+    reach = (window - 1, 0) if window else (None, None)
+    return flash_attn_func(q, k, v, causal=causal, window_size=reach, softcap=softcap)[0]
+
+
+def _backward(dout: Any, q: Any, k: Any, v: Any, out: Any, lse: Any, *, causal: bool) -> Any:
+    # What its autograd function calls. The public way there is through a forward pass.
+    from flash_attn.cute.interface import _flash_attn_bwd
+
+    return _flash_attn_bwd(q, k, v, out=out, dout=dout, lse=lse, causal=causal)
+
+
+def _varlen(q: Any, k: Any, v: Any, starts: Any, *, causal: bool, longest: int) -> Any:
+    from flash_attn.cute import flash_attn_varlen_func
+
+    bounds = {"cu_seqlens_q": starts, "cu_seqlens_k": starts}
+    return flash_attn_varlen_func(
+        q, k, v, **bounds, max_seqlen_q=longest, max_seqlen_k=longest, causal=causal
+    )[0]
+
+
+def _decode(q: Any, k: Any, v: Any) -> Any:
+    from flash_attn.cute import flash_attn_func
+
+    return flash_attn_func(q, k, v, num_splits=_ITS_OWN_CHOICE)[0]
+
+
+def _paged(q: Any, k_pages: Any, v_pages: Any, page_table: Any, lengths: Any) -> Any:
+    from flash_attn.cute import flash_attn_varlen_func
+
+    return flash_attn_varlen_func(
+        q, k_pages, v_pages, page_table=page_table, seqused_k=lengths, num_splits=_ITS_OWN_CHOICE
+    )[0]
+
+
+def _mla(q: Any, k: Any, v: Any, qv: Any) -> Any:
+    from flash_attn.cute import flash_attn_func
+
+    return flash_attn_func(q, k, v, qv=qv, causal=True, num_splits=_ITS_OWN_CHOICE)[0]
+
+
+_FORMS: dict[str, Callable[..., Any]] = {
+    "forward": _forward,
+    "backward": _backward,
+    "varlen": _varlen,
+    "decode": _decode,
+    "paged": _paged,
+    "mla": _mla,
+}
+_OLDEST_AND_NEWEST = {"backward": (9, 12), "mla": (10, 11)}
 
 
 def _unsupported(problem: Problem, target: Target) -> str | None:
     if target.mode == Mode.CPU:
         return "FA4 has no interpreter; it needs a GPU"
-    if not 8 <= target.gpu.major <= 12:
-        return f"FA4 needs compute capability 8 to 12; this GPU has {target.gpu.major}"
+    form, major = FORM_OF[problem.task.name], target.gpu.major
+    oldest, newest = _OLDEST_AND_NEWEST.get(form, (8, 12))
+    if not oldest <= major <= newest:
+        needed = f"compute capability {oldest} to {newest}"
+        return f"FA4's {form} kernel needs {needed}; this GPU has {major}"
     return "FA4 takes bf16 and f16 only" if problem.dtype == "f32" else None
 
 
-IMPLEMENTATIONS = (
+IMPLEMENTATIONS = tuple(
     Implementation(
         name="fa4",
-        task="L3/flash_attention",
-        function=attention,
+        task=task,
+        function=_FORMS[form],
         runtime=Fa4Runtime(),
         unsupported=_unsupported,
         baseline=True,
-    ),
+    )
+    for task, form in FORM_OF.items()
 )

@@ -1,7 +1,10 @@
 """Why a framework cannot run a problem on a target. Each gives the reason, or None."""
 
+from pallasbench.measure import checker
 from pallasbench.task import Problem
-from pallasbench.toolchain.gpus import Target
+from pallasbench.toolchain.gpus import Mode, Target
+
+_ALLOCATOR_SHARE = 0.75  # Of a card's memory, whether or not JAX takes it all at the start.
 
 
 def lacks_fp8(problem: Problem, target: Target) -> str | None:
@@ -12,11 +15,40 @@ def lacks_fp8(problem: Problem, target: Target) -> str | None:
 
 
 def scores_do_not_fit(problem: Problem, target: Target) -> str | None:
-    """For attention that keeps both its scores and their softmax in memory."""
+    """For attention that keeps its scores in memory.
+
+    Other implementations' inputs are left out: a case that is short of memory is run again alone.
+    """
+    room = target.gpu.memory_bytes  # With the GPU at hand, this is the allocator's own limit.
+    if target.mode != Mode.GPU:
+        room = int(room * _ALLOCATOR_SHARE)
+    needed, rest = scratch_bytes(problem), checker.bytes_needed(problem)
+    if needed + rest <= room:
+        return None
+    return (
+        f"its scores take {needed / 1e9:.0f} GB, and its operands and the check "
+        f"{rest / 1e9:.0f} GB, of {room / 1e9:.0f} GB"
+    )
+
+
+def scratch_bytes(problem: Problem) -> int:
+    """Two arrays of scores, and one rearranged copy of each input."""
     lengths = problem.lengths
+    if "slots" in lengths:
+        lengths["keys"] = lengths["slots"] * lengths["page_size"]
     pairs = lengths["length"] ** 2 if "length" in lengths else lengths["queries"] * lengths["keys"]
     scores = lengths.get("batch", 1) * lengths["heads"] * pairs
-    needed = 2 * scores * problem.outputs[0].dtype.itemsize
-    if needed <= target.gpu.memory_bytes:
-        return None
-    return f"its scores take {needed / 1e9:.0f} GB, of {target.gpu.memory_bytes / 1e9:.0f} GB"
+    copies = sum(x.size * x.dtype.itemsize for x in problem.inputs)
+    return 2 * scores * problem.outputs[0].dtype.itemsize + copies
+
+
+def beyond_cudnn(major: int, widths: tuple[int, int], off_diagonal: bool) -> str | None:
+    """`widths` are of keys and values. `off_diagonal` is a causal mask on unequal lengths."""
+    if major < 8:
+        return f"cuDNN's attention needs compute capability 8 or newer; this GPU has {major}"
+    widest = 256 if major == 9 else 128
+    if max(widths) > widest and (major, widths) != (10, (192, 128)):
+        return f"on compute capability {major}, cuDNN's heads are at most {widest} wide"
+    if off_diagonal:
+        return "cuDNN's causal mask starts at the first row, so it needs as many keys as queries"
+    return None

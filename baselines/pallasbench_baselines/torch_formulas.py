@@ -172,7 +172,6 @@ NATIVE: dict[str, Callable[..., Any]] = {
     "L1/matmul_fp8": _matmul_fp8,
     "L2/grouped_matmul": _grouped_matmul,
     "L2/qk_softmax": _qk_softmax,
-    "L3/flash_attention": _attention,
     "L3/multi_head_attention": lambda x, q, k, v, out: attended(x, q, k, v) @ out.flatten(0, 1),
 }
 
@@ -205,6 +204,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "L2/swiglu": _gated(functional.silu),
     "L2/geglu": _gated(gelu),
     "L2/pairwise_distance": _pairwise_distance,
+    "L3/flash_attention": _attention,
     "L3/gated_mlp": _gated_mlp,
     "L3/transformer_block": _transformer_block,
     "L3/triangle_update": _triangle_update,

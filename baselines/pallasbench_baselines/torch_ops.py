@@ -50,4 +50,5 @@ IMPLEMENTATIONS = tuple(
     for task in TASKS
     if task not in attention_cases.TASKS
     for baseline in _baselines(task.name)
+    if (task.name, baseline.name) != ("L3/flash_attention", "torch")  # `sdpa` pins its backend.
 )

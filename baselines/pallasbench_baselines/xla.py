@@ -1,6 +1,7 @@
 """Plain JAX, as an expert would write it: f32 arithmetic, 16-bit matmul operands, XLA's fusion."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -8,10 +9,11 @@ import jax
 from pallasbench import Implementation
 from pallasbench.runtimes.base import Program, Specs
 from pallasbench.runtimes.jax_runtime import JAX, JaxRuntime, blocking
+from pallasbench.tasks.attention_cases import FORMS
 from pallasbench.toolchain import deviceless, xla_build
 from pallasbench.toolchain.gpus import Gpu, Mode, Target
 from pallasbench.toolchain.ptx import Build
-from pallasbench_baselines import limits, xla_matmul, xla_streaming
+from pallasbench_baselines import limits, xla_attention, xla_matmul, xla_streaming
 
 
 class CublasRuntime(JaxRuntime):
@@ -31,12 +33,38 @@ class CublasRuntime(JaxRuntime):
         return xla_build.compile_traced(jitted.trace(*inputs))
 
 
-_THROUGH_CUBLAS = ("L1/matmul_fp8", "L2/matmul_gelu")
+class HeadMajorRuntime(JaxRuntime):
+    """Keeps the KV cache as (batch, heads, keys, width), or XLA would transpose it in each call."""
+
+    def prepare(self, function: Callable[..., Any], inputs: Specs, target: Target) -> Program:
+        return replace(super().prepare(*self.staged(function, inputs), target), stage=_swapped)
+
+    def compile(self, function: Callable[..., Any], inputs: Specs, gpu: Gpu) -> Build:
+        return super().compile(*self.staged(function, inputs), gpu)
+
+    def staged(
+        self, function: Callable[..., Any], inputs: Specs
+    ) -> tuple[Callable[..., Any], Specs]:
+        # Swapping back costs nothing: it joins the matmuls.
+        return lambda *arrays: function(*_swapped(*arrays)), jax.eval_shape(_swapped, *inputs)
+
+
+def _swapped(q: jax.Array, k: jax.Array, v: jax.Array) -> tuple[jax.Array, ...]:
+    return q, k.swapaxes(1, 2), v.swapaxes(1, 2)
+
+
+_RUNTIMES = {
+    "L1/matmul_fp8": CublasRuntime(),
+    "L2/matmul_gelu": CublasRuntime(),
+    **{task.name: HeadMajorRuntime() for task in FORMS["decode"]},
+}
+_FORMS = {task.name: xla_attention.FORMS[form] for form in FORMS for task in FORMS[form]}
 _ATTENTION = (
     "L2/qk_softmax",
     "L3/flash_attention",
     "L3/multi_head_attention",
     "L3/transformer_block",
+    *_FORMS,
 )
 _LIMITS = {"L1/matmul_fp8": limits.lacks_fp8} | dict.fromkeys(_ATTENTION, limits.scores_do_not_fit)
 
@@ -45,9 +73,9 @@ IMPLEMENTATIONS = tuple(
         name="xla",
         task=task,
         function=function,
-        runtime=CublasRuntime() if task in _THROUGH_CUBLAS else JAX,
+        runtime=_RUNTIMES.get(task, JAX),
         unsupported=_LIMITS.get(task),
         baseline=True,
     )
-    for task, function in (xla_streaming.FUNCTIONS | xla_matmul.FUNCTIONS).items()
+    for task, function in (xla_streaming.FUNCTIONS | xla_matmul.FUNCTIONS | _FORMS).items()
 )

@@ -11,14 +11,14 @@ from jax import Array, lax
 from pallasbench_baselines.xla_streaming import in_f32, rmsnorm
 
 
-def _dot(subscripts: str, a: Array, b: Array, result: Any = None) -> Array:
+def dot(subscripts: str, a: Array, b: Array, result: Any = None) -> Array:
     """Sums are f32 either way; asking for an f32 `result` can cost a pass to convert it."""
     precision = lax.Precision.HIGHEST if a.dtype == jnp.float32 else None  # Not TF32.
     return jnp.einsum(subscripts, a, b, precision=precision, preferred_element_type=result)
 
 
 def _matmul(a: Array, b: Array) -> Array:
-    return _dot("...k,kn->...n", a, b)
+    return dot("...k,kn->...n", a, b)
 
 
 def _matmul_fp8(a: Array, b: Array, a_scale: Array, b_scale: Array, *, dtype: str) -> Array:
@@ -58,7 +58,7 @@ def _grouped_matmul(x: Array, w: Array, group_sizes: Array) -> Array:
 
     tile_groups = group_of(tiles, tile_ends)
     sources = (tiles * tile - shifts[tile_groups])[:, None] + jnp.arange(tile)
-    products = _dot("tmk,tkn->tmn", x.at[sources].get(mode="clip"), w[tile_groups])
+    products = dot("tmk,tkn->tmn", x.at[sources].get(mode="clip"), w[tile_groups])
     places = jnp.arange(rows) + shifts[group_of(jnp.arange(rows), row_ends)]
     return products.reshape(-1, w.shape[-1])[places]
 
@@ -70,7 +70,7 @@ def _gated(activation: Callable[[Array], Array], x: Array, gate: Array, up: Arra
 def _pairwise_distance(x: Array) -> Array:
     squares = jnp.square(x.astype(jnp.float32)).sum(axis=-1)
     # Added one at a time, the squares join the matmul's epilogue; a mask for the diagonal does not.
-    squared = -2 * _dot("ik,jk->ij", x, x, jnp.float32) + squares[:, None] + squares
+    squared = -2 * dot("ik,jk->ij", x, x, jnp.float32) + squares[:, None] + squares
     distances = jnp.sqrt(jnp.maximum(squared, 0)).astype(x.dtype)
     # The root magnifies what cancellation leaves there.
     return jnp.fill_diagonal(distances, 0, inplace=False)
@@ -83,13 +83,13 @@ def _weights(scores: Array, head_dim: int, causal: bool = False) -> Array:
 
 
 def _attention(q: Array, k: Array, v: Array, causal: bool = False) -> Array:
-    weights = _weights(_dot("bqhd,bkhd->bhqk", q, k), q.shape[-1], causal)
-    return _dot("bhqk,bkhd->bqhd", weights, v)
+    weights = _weights(dot("bqhd,bkhd->bhqk", q, k), q.shape[-1], causal)
+    return dot("bhqk,bkhd->bqhd", weights, v)
 
 
 def _multi_head_attention(x: Array, *projections: Array, causal: bool = False) -> Array:
-    q, k, v = (_dot("bsx,xhd->bshd", x, w) for w in projections[:3])
-    return _dot("bshd,hdx->bsx", _attention(q, k, v, causal), projections[3])
+    q, k, v = (dot("bsx,xhd->bshd", x, w) for w in projections[:3])
+    return dot("bshd,hdx->bsx", _attention(q, k, v, causal), projections[3])
 
 
 def _gated_mlp(x: Array, gate: Array, up: Array, down: Array) -> Array:
@@ -106,12 +106,12 @@ def _transformer_block(x: Array, *parameters: Array) -> Array:
 def _triangle_update(pairs: Array, mask: Array) -> Array:
     # Unbarred, the transpose joins the matmul, which then reads with a stride of `channels`.
     edges = lax.optimization_barrier((pairs * mask[..., None]).transpose(2, 0, 1))
-    return pairs + _dot("cik,ckj->cij", edges, edges).transpose(1, 2, 0)
+    return pairs + dot("cik,ckj->cij", edges, edges).transpose(1, 2, 0)
 
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     "L1/matmul": _matmul,
-    "L1/batched_matmul": functools.partial(_dot, "bmk,bkn->bmn"),
+    "L1/batched_matmul": functools.partial(dot, "bmk,bkn->bmn"),
     "L1/matmul_fp8": _matmul_fp8,
     "L2/matmul_relu": lambda x, w: jax.nn.relu(_matmul(x, w)),
     "L2/matmul_gelu": _matmul_gelu,
@@ -121,7 +121,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "L2/geglu": functools.partial(_gated, jax.nn.gelu),
     "L2/grouped_matmul": _grouped_matmul,
     "L2/pairwise_distance": _pairwise_distance,
-    "L2/qk_softmax": lambda q, k: _weights(_dot("hqd,hkd->hqk", q, k), q.shape[-1]),
+    "L2/qk_softmax": lambda q, k: _weights(dot("hqd,hkd->hqk", q, k), q.shape[-1]),
     "L3/flash_attention": _attention,
     "L3/multi_head_attention": _multi_head_attention,
     "L3/gated_mlp": _gated_mlp,
