@@ -10,13 +10,15 @@ RECORDS := $(foreach step,run compile,$(addprefix results/catalogue/$(step)-,a10
 OLDEST := .venv-oldest
 HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && echo yes)
 BENCH_EXTRA := $(if $(HAS_GPU),gpu,triton)
+BENCH_JOBS := $(if $(HAS_GPU),1,2)
 
 .PHONY: bench test test-matrix catalogue lint setup setup-bench test-newest
 .PRECIOUS: $(VENV)/.has-%
 
 # Further flags go in ARGS, as in: make bench ARGS='--levels 1 --size LARGE'
 bench: setup-bench
-	$(VENV)/bin/python scripts/run_benchmark.py --action-json results/benchmark.json $(ARGS)
+	$(VENV)/bin/python scripts/run_benchmark.py --action-json results/benchmark.json \
+		--jobs $(BENCH_JOBS) $(ARGS)
 
 test: setup
 	$(PYTEST) -m 'not matrix' $(ARGS)

@@ -12,17 +12,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--gpu", type=str.lower, choices=options.GPU_NAMES, required=True)
     options.add_selection(parser, default_size="MEDIUM")
     options.add_execution(parser)
-    parser.add_argument(
-        "--jobs",
-        type=options.whole_number(1, 256),
-        metavar="N",
-        help="workers at once (default: one a core, up to 8, as memory allows)",
-    )
+    options.add_jobs(parser, "one a core, up to 8, as memory allows")
 
 
 def main(args: argparse.Namespace) -> int:
     from pallasbench.cli import execution
-    from pallasbench.measure.pool import workers_for
     from pallasbench.measure.protocol import Settings
     from pallasbench.results.recorder import Recorder
 
@@ -33,7 +27,6 @@ def main(args: argparse.Namespace) -> int:
     settings = Settings(mode=Mode.COMPILE, gpu=args.gpu, sources=sources, timeout_s=args.timeout)
     winners = execution.stored_winners(args)
     recorder = Recorder(args.output_dir / "run.json")
-    tasks = len({case.problem for case in cases})
-    workers = min(args.jobs, tasks) if args.jobs else workers_for(tasks)
+    workers = execution.workers(args.jobs, cases)
     run = execution.execute(cases, settings, recorder, winners, workers=workers)
     return execution.conclude(run, recorder, args.json)

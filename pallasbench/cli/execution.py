@@ -17,6 +17,7 @@ from pallasbench.catalogue import Catalogue, Selection, Sources
 from pallasbench.errors import UsageError
 from pallasbench.implementation import Case
 from pallasbench.measure import runner
+from pallasbench.measure.pool import workers_for
 from pallasbench.measure.protocol import Settings
 from pallasbench.report import terminal
 from pallasbench.report.progress import ProgressReport
@@ -67,6 +68,12 @@ def stored_winners(args: argparse.Namespace) -> Winners:
         others = f", or {len(orphans) - 1} more of its entries" * (len(orphans) > 1)
         print(f"{path}: no case matches {first}{others}", file=sys.stderr)
     return stored
+
+
+def workers(jobs: int | None, cases: Sequence[Case]) -> int:
+    """As many as were asked for, or else as suit this machine."""
+    tasks = len({case.problem for case in cases})
+    return min(jobs, tasks) if jobs else workers_for(tasks)
 
 
 def execute(

@@ -68,6 +68,15 @@ def add_timeout(parser: argparse.ArgumentParser, each: str, default: float) -> N
     )
 
 
+def add_jobs(parser: argparse.ArgumentParser, default: str) -> None:
+    parser.add_argument(
+        "--jobs",
+        type=whole_number(1, 256),
+        metavar="N",
+        help=f"workers at once (default: {default})",
+    )
+
+
 def add_timer(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--timer", choices=("cupti", "host"), help="default: cupti on a GPU, where it is installed"

@@ -43,6 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="for the inputs (default: a new one)",
     )
     parser.add_argument("--correctness-only", action="store_true", help="time nothing")
+    options.add_jobs(parser, "one, or one a core with no GPU and --correctness-only")
     where = parser.add_mutually_exclusive_group()
     where.add_argument("--interpret", action="store_true", help="run as if there were no GPU")
     where.add_argument("--require-gpu", action="store_true", help="fail if there is no GPU")
@@ -80,7 +81,11 @@ def main(args: argparse.Namespace) -> int:
         timeout_s=args.timeout,
     )
     recorder = Recorder(args.output_dir / "run.json", args.action_json)
-    run = execution.execute(cases, settings, recorder, winners)
+    alone = mode == Mode.GPU or not args.correctness_only
+    workers = execution.workers(args.jobs or (1 if alone else None), cases)
+    if workers > 1 and settings.sampling:
+        print(f"{workers} workers share the CPU, so its times are rough", file=sys.stderr)
+    run = execution.execute(cases, settings, recorder, winners, workers=workers)
     if args.action_json and not any(result.timed for result in run.results):
         print(f"Nothing was timed, so there is no {args.action_json}", file=sys.stderr)
     return execution.conclude(run, recorder, args.json)
@@ -97,4 +102,6 @@ def _mode(args: argparse.Namespace) -> Mode:
         return Mode.CPU
     if args.gpu:
         raise UsageError("--gpu chooses whose kernels to interpret; add --interpret, or drop it")
+    if (args.jobs or 1) > 1:
+        raise UsageError("workers cannot share a GPU; add --interpret, or drop --jobs")
     return Mode.GPU

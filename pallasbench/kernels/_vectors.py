@@ -1,6 +1,8 @@
 """Coalesced access to global memory by one warpgroup, up to 16 bytes a thread."""
 
 import math
+import operator
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +14,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallasbench.kernels.device import WARPGROUP_THREADS
 
 VECTOR_BYTES = 16
+WARP_THREADS = 32
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,39 @@ class Span:
 
     def store(self, ref: Any, value: jax.Array) -> None:
         ref[pl.ds(self.start, self.size)] = plgpu.layout_cast(value.astype(ref.dtype), self.layout)
+
+
+def dealt(threads: Sequence[int], grain: Sequence[int]) -> Any:
+    """The layout with so many `threads` along each axis, which each move a block of `grain`.
+
+    If they are fewer than a warpgroup, the rest hold copies.
+    """
+    lanes: list[int] = []
+    for count in reversed(threads):
+        lanes.insert(0, min(count, WARP_THREADS // math.prod(lanes)))
+    warps = [count // lane for count, lane in zip(threads, lanes, strict=True)]
+    whole, warp = (tuple(map(operator.mul, each, grain)) for each in (threads, lanes))
+    tiling = plgpu.Tiling((whole, warp, tuple(grain))).canonicalize()
+    # Mosaic GPU wants no axis of length one named. The rest come as warps, lanes, grain.
+    split = tiling.tile_shape(whole)
+    axes = (axis - len(split) for axis, length in enumerate(split) if length > 1)
+
+    def deal(counts: list[int], total: int) -> tuple[Any, ...]:
+        copies = total // math.prod(counts)
+        named = [next(axes) for count in counts if count > 1]
+        return (plgpu.Replicated(copies), *named) if copies > 1 else tuple(named)
+
+    warp_dims = deal(warps, WARPGROUP_THREADS // WARP_THREADS)
+    return plgpu.Layout.TILED(tiling, warp_dims, deal(lanes, WARP_THREADS), vector_dim=-1)
+
+
+def store(ref: Any, value: jax.Array, layout: Any) -> None:
+    """From jax 0.12, assignment refuses a tiled layout unless it fills whole cache lines."""
+    value = plgpu.layout_cast(value.astype(ref.dtype), layout)
+    if hasattr(plgpu, "store"):
+        plgpu.store(ref, value, optimized=False)
+    else:
+        ref[...] = value
 
 
 def widest_vector(dtype: Any) -> int:

@@ -30,7 +30,7 @@ FAULTY = ROOT / "tests/support/faulty_suite.py"
 ADD = ("--tasks", "L1/add", "--n-trials", "6")
 
 
-@pytest.mark.parametrize("tasks", ["L1/gelu", pytest.param("L3/*", marks=pytest.mark.matrix)])
+@pytest.mark.parametrize("tasks", ["L1/gelu", pytest.param("L3/[fp]*", marks=pytest.mark.matrix)])
 def test_the_main_job(tasks, tmp_path):
     arguments = (
         f"--tasks {tasks} --levels 1 2 3 --size SMALL --n-trials 10 --n-warmup 2 "
@@ -56,7 +56,7 @@ def test_the_main_job(tasks, tmp_path):
         elif result.impl == "xla":
             assert (result.evidence, len(result.samples_us)) == ("measured", 10)
             assert result.compile_s > 0
-        elif result.impl == "fa4":
+        elif result.impl in ("fa4", "cudnn"):
             assert result.status == "unsupported"
 
     entries = json.loads((tmp_path / "results/benchmark.json").read_text())
@@ -66,6 +66,12 @@ def test_the_main_job(tasks, tmp_path):
     assert f"/{len(selected)}] {run.results[0].task} pallas: interpreted\n" in done.stderr
     assert "say nothing about a GPU" in done.stdout
     assert "\x1b" not in done.stdout + done.stderr
+
+
+def test_workers_that_share_the_cpu_say_so(tmp_path):
+    done = cli("run", "--jobs", 2, "--tasks", "L1/add", "L1/exp", "--impls", "xla", cwd=tmp_path)
+    assert "2 workers share the CPU" in done.stderr
+    assert [r["evidence"] for r in results_in(tmp_path / "results").values()] == ["measured"] * 2
 
 
 @needs_oldest

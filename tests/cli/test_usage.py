@@ -130,8 +130,9 @@ def test_asking_for_a_missing_package(platform, package, arguments, advice, caps
         ("tune --impls xla", "no selected implementation has configurations"),
         ("tune --tuned mine.py/tuned.json", "not a writable folder"),
         ("tune --tuned results/tune.json", "would overwrite"),
+        ("run --jobs 2", "cannot share a GPU"),
     ],
 )
-def test_bad_usage_of_tune_on_a_gpu(arguments, cause, capsys, monkeypatch):
+def test_bad_usage_on_a_gpu(arguments, cause, capsys, monkeypatch):
     monkeypatch.setattr(cuda, "gpu_present", lambda: True)
     assert_refused(capsys, arguments, cause)

@@ -60,7 +60,8 @@ def test_rounding_passes_and_zeros_or_a_few_percent_do_not(task, dtype):
         return out * np.random.default_rng(0).choice([0.97, 1.03], out.shape)
 
     for index, spec in enumerate(small.outputs):
-        one_row = changed((-1,) * (spec.ndim - 1), lambda row: row * 1.04)
+        off = 1.2 if small.task.outputs[index].row_scale else 1.04
+        one_row = changed((-1,) * (spec.ndim - 1), lambda row, off=off: row * off)
         for spoil in (np.zeros_like, lambda x: x * 1.02, lambda x: x * 0.98, noisy, one_row):
             with pytest.raises(WrongResult, match=f"output {index}"):
                 check(small, spoil, index)

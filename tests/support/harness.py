@@ -29,10 +29,16 @@ SUITE = Catalogue.load(Sources())
 # The attention cases differ mostly in shape. These have every formula, mask and kind of axis.
 ATTENTION_SAMPLE = [
     f"L3/{name}"
-    for name in (
-        "mha_d64_16k_causal mha_d64_16k_causal_backward deepseek_16k gqa_backward sliding_window "
-        "mla_prefill_4k varlen paged_decode"
-    ).split()
+    for name in [
+        "mha_d64_16k_causal",
+        "mha_d64_16k_causal_backward",
+        "deepseek_16k",
+        "gqa_backward",
+        "sliding_window",
+        "mla_prefill_4k",
+        "varlen",
+        "paged_decode",
+    ]
 ]
 ATTENTION_CASES = [task.name for task in attention_cases.TASKS]
 DISTINCT_TASKS = [name for name in SUITE.tasks if name not in ATTENTION_CASES] + ATTENTION_SAMPLE

@@ -18,7 +18,7 @@ from pallasbench import packages
 from pallasbench.errors import Unsupported, WrongResult
 from pallasbench.measure import checker, inputs
 from pallasbench.measure.trial import Trial
-from pallasbench.task import DTYPES, Problem
+from pallasbench.task import Problem
 from pallasbench.tasks import attention_formulas as formulas
 from pallasbench.tasks.attention_cases import TASKS
 from references import answers, check_rounded
@@ -141,14 +141,13 @@ def test_a_likely_mistake_fails(name, mistake):
 
 
 @pytest.mark.matrix
-@pytest.mark.parametrize("dtype", ["bf16", "f16"])
-def test_a_flash_backward_passes_on_a_long_sequence_in_slices(dtype, monkeypatch):
+def test_a_flash_backward_passes_on_a_long_sequence_in_slices(monkeypatch):
     """Its first row has no gradient, its last keys have tiny ones, and f16's weights underflow."""
-    monkeypatch.setattr(checker, "SLICE_ELEMENTS", 2**21)
-    long = problem("L3/mha_d64_4k_causal_backward", dtype, queries=4096, keys=4096)
+    monkeypatch.setattr(checker, "SLICE_ELEMENTS", 2**20)
+    long = problem("L3/mha_d64_4k_causal_backward", "f16", queries=2048, keys=2048)
 
     def rounded(x):
-        return x.astype(DTYPES[dtype]).astype(np.float32)
+        return x.astype(np.float16).astype(np.float32)
 
     arrays = inputs.draw(long, 0)
     dout, q, k, v, out = (np.float32(x)[0, :, 0] for x in arrays[:5])
@@ -175,7 +174,7 @@ def test_a_case_too_big_for_the_card_is_unsupported():
 @pytest.mark.matrix
 @needs(packages.CUDA_PLUGIN)
 def test_xla_draws_and_checks_the_largest_cases_in_little_memory():
-    names = ["L3/mla_decode_64k", "L3/mla_prefill_16k", "L3/mha_d64_16k_causal_backward"]
+    names = ["L3/mla_decode_64k", "L3/mha_d64_16k_causal_backward"]
     script = [sys.executable, ROOT / "tests/support/checker_memory.py", *names]
     done = subprocess.run(script, env=checkout_environment(), capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

@@ -16,10 +16,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallasbench.errors import Unsupported
-from pallasbench.kernels._vectors import aligned_vector
+from pallasbench.kernels._vectors import WARP_THREADS, aligned_vector, dealt, store
 from pallasbench.kernels.device import FLOAT_DTYPES, WARPGROUP_THREADS, require_dtype
 
-WARP_THREADS = 32
 THREADS_PER_ROW = (1, 2, 4, 8, 16, 32, 128)
 PIECE_ELEMENTS = 8  # A thread's share. With many more, ptxas widens too much to f32 at once.
 MAX_LENGTH = 2**31 - 1  # Rows and columns are counted in 32 bits; addresses have 64.
@@ -79,20 +78,8 @@ class Tile:
     def layout(self) -> Any:
         if self.alone:  # The only layout whose accesses ptxas knows to be global, not generic.
             return plgpu.Layout.WG_STRIDED(self.shape, vec_size=self.vector)
-        warp_rows = min(self.rows, WARP_THREADS // self.threads)
-        base = (min(self.rows, WARPGROUP_THREADS // self.threads), self.threads * self.vector)
-        tiling = plgpu.Tiling((base, (warp_rows, base[1]), (self.vector,))).canonicalize()
-        lengths = tiling.tile_shape(base)
-        axes = iter([axis for axis in range(-len(lengths), 0) if lengths[axis] > 1])
-
-        def spread_over(count: int, *parts: int) -> tuple[Any, ...]:
-            spare = count // math.prod(parts)
-            used = [next(axes) for part in parts if part > 1]
-            return (plgpu.Replicated(spare), *used) if spare > 1 else tuple(used)
-
-        warp_axes = spread_over(WARPGROUP_THREADS // WARP_THREADS, base[0] // warp_rows)
-        lane_axes = spread_over(WARP_THREADS, warp_rows, self.threads)
-        return plgpu.Layout.TILED(tiling, warp_axes, lane_axes, -1)
+        rows = min(self.rows, WARPGROUP_THREADS // self.threads)
+        return dealt((rows, self.threads), (1, self.vector))
 
     def starts(self, start: int, stop: int) -> list[int]:
         """Where the pieces that cover columns [start, stop) begin."""
@@ -128,7 +115,7 @@ class Tile:
         return self.held(lax.broadcast_in_dim(shared, self.shape, (1,)))
 
     def store(self, ref: Any, row: Any, column: Any, piece: jax.Array) -> None:
-        _store(self._window(ref, row, column), piece, self.layout)
+        store(self._window(ref, row, column), piece, self.layout)
 
     def load_per_row(self, ref: Any, row: Any) -> jax.Array:
         if self.alone:
@@ -140,7 +127,7 @@ class Tile:
         if self.alone:
             ref[row] = per_row.astype(ref.dtype)
         else:
-            _store(ref.at[pl.ds(row, self.rows)], per_row, self.layout.reduce(1))
+            store(ref.at[pl.ds(row, self.rows)], per_row, self.layout.reduce(1))
 
     def only_rows(self, kept: jax.Array, piece: jax.Array) -> jax.Array:
         """`piece`, with zeros where `kept` is false. Mosaic GPU will not broadcast it unasked."""
@@ -157,21 +144,13 @@ class Tile:
             self.store(ref, row, column, piece)
         else:
             window = ref.at[row, pl.ds(column, self.width)]
-            _store(window, self.held(piece).sum(axis=0), self.layout.reduce(0))
+            store(window, self.held(piece).sum(axis=0), self.layout.reduce(0))
 
     def _window(self, ref: Any, row: Any, column: Any) -> Any:
         across = pl.ds(column, self.width)
         if ref.ndim == 1:
             return ref.at[across]
         return ref.at[row if self.alone else pl.ds(row, self.rows), across]
-
-
-def _store(ref: Any, value: jax.Array, layout: Any) -> None:
-    value = plgpu.layout_cast(value.astype(ref.dtype), layout)
-    if hasattr(plgpu, "store"):  # jax 0.12.1 refuses layouts that it thinks are slow, unless asked.
-        plgpu.store(ref, value, optimized=False)
-    else:
-        ref[...] = value
 
 
 def widen(pieces: Sequence[jax.Array]) -> list[jax.Array]:

@@ -18,14 +18,14 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallasbench.errors import Unsupported
-from pallasbench.kernels._vectors import Span, widest_vector
+from pallasbench.kernels._vectors import Span, store, widest_vector
 from pallasbench.kernels.device import (
     FLOAT_DTYPES,
     WARPGROUP_THREADS,
     current_device,
     require_dtype,
 )
-from pallasbench.kernels.streaming.tiles import MAX_INDEX, Tile, store
+from pallasbench.kernels.streaming.tiles import MAX_INDEX, Tile
 
 BASES = 4
 MAX_MOTIF = WARPGROUP_THREADS // BASES  # A weight for each thread.

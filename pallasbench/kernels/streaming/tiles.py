@@ -1,7 +1,6 @@
 """Tiles of N-dimensional arrays in global memory, for kernels that broadcast along some axes."""
 
 import math
-import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,10 +12,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallasbench.errors import Unsupported
-from pallasbench.kernels._vectors import Span, aligned_vector, cover, widest_vector
+from pallasbench.kernels._vectors import Span, aligned_vector, cover, dealt, store, widest_vector
 from pallasbench.kernels.device import WARPGROUP_THREADS, current_device
 
-WARP_THREADS = 32
 CACHE_LINE_BYTES = 128
 MAX_INDEX = 2**31 - 1
 
@@ -78,23 +76,7 @@ class Tile:
 
     @property
     def layout(self) -> Any:
-        lanes: list[int] = []
-        for count in reversed(self.threads):
-            lanes.insert(0, min(count, WARP_THREADS // math.prod(lanes)))
-        warps = [count // lane for count, lane in zip(self.threads, lanes, strict=True)]
-        whole, warp = (tuple(map(operator.mul, each, self.grain)) for each in (self.threads, lanes))
-        tiling = plgpu.Tiling((whole, warp, self.grain)).canonicalize()
-        # Mosaic GPU wants no axis of length one named. The rest come as warps, lanes, grain.
-        split = tiling.tile_shape(whole)
-        axes = (axis - len(split) for axis, length in enumerate(split) if length > 1)
-
-        def deal(counts: list[int], total: int) -> tuple[Any, ...]:
-            copies = total // math.prod(counts)
-            named = [next(axes) for count in counts if count > 1]
-            return (plgpu.Replicated(copies), *named) if copies > 1 else tuple(named)
-
-        warp_dims = deal(warps, WARPGROUP_THREADS // WARP_THREADS)
-        return plgpu.Layout.TILED(tiling, warp_dims, deal(lanes, WARP_THREADS), vector_dim=-1)
+        return dealt(self.threads, self.grain)
 
     def window(self, starts: Sequence[Any]) -> tuple[Any, ...]:
         return tuple(map(pl.ds, starts, self.shape))
@@ -112,15 +94,6 @@ class Tile:
 
     def store(self, ref: Any, value: jax.Array) -> None:
         store(ref, value, self.layout)
-
-
-def store(ref: Any, value: jax.Array, layout: Any) -> None:
-    """From jax 0.12, assignment refuses a tiled layout unless it fills whole cache lines."""
-    value = plgpu.layout_cast(value.astype(ref.dtype), layout)
-    if hasattr(plgpu, "store"):
-        plgpu.store(ref, value, optimized=False)
-    else:
-        ref[...] = value
 
 
 def _extent(length: int, most: int, least: int = 1) -> int:
