@@ -35,6 +35,8 @@ from pallasbench.kernels.attention.scoring import Scoring
 from pallasbench.kernels.attention.tiles import Tiling
 from pallasbench.kernels.device import SWIZZLED, current_device, swizzled
 
+# The swizzle of Q and K, in bytes. They can then be read 32 columns at a time, in fewer registers.
+_NARROW = 64
 _HEADROOM = 8  # A row's peak stays put until a weight would pass 2^8, which loses nothing in f16.
 
 
@@ -54,8 +56,6 @@ def attend(
     tiling = Tiling(q.shape, k.shape, ROWS, keys, scoring.causal, scoring.window)
     scale = scoring.exponent_scale
     few_queries, few_keys = q_length < rows, kv_length < keys
-    # A narrower swizzle takes fewer address registers, but `copy_few_rows` cannot write it.
-    q_row_bytes = 128 if few_queries else 64
 
     def attention_body(
         q_gmem: Any, k_gmem: Any, v_gmem: Any, outs: Any, smems: Any, met: Any
@@ -117,14 +117,14 @@ def attend(
             return _add_values(out, weights.astype(q.dtype), v_smem.at[slot(step)]), softmax
 
         if few_queries:
-            copy_few_rows(of_head(q_gmem, tile.head, head_dim), q_smem)
+            copy_few_rows(of_head(q_gmem, tile.head, head_dim), q_smem, _NARROW)
         else:
             fetch(of_head(q_gmem, tile.head, head_dim, pl.ds(first_row, rows)), q_smem)
         if few_keys:
 
             @pl.when(warpgroup == 0)
             def _() -> None:
-                copy_few_rows(of_head(k_gmem, tile.kv_head, head_dim), k_smem.at[0])
+                copy_few_rows(of_head(k_gmem, tile.kv_head, head_dim), k_smem.at[0], _NARROW)
                 copy_few_rows(of_head(v_gmem, tile.kv_head, v_dim), v_smem.at[0])
 
         fetch_step(k_gmem, k_smem, tile.start)
@@ -140,12 +140,12 @@ def attend(
         def _store() -> None:
             out_smem = q_smem.at[:, :v_dim]
             out_smem[...] = (out * along_rows(softmax.reciprocal(), out)).astype(q.dtype)
-            store_rows(out_smem, of_head(out_gmem, tile.head, v_dim), first_row, q_row_bytes)
+            store_rows(out_smem, of_head(out_gmem, tile.head, v_dim), first_row, _NARROW)
             if with_lse:
                 of_rows = lse_gmem.at[tile.batch, tile.head]
                 store_per_row(softmax.lse(), lse_smems.at[warpgroup], of_rows, first_row)
 
-    q_transforms = swizzled(q.dtype, q_row_bytes)
+    narrow = swizzled(q.dtype, _NARROW)
     out, lse = plgpu.kernel(
         attention_body,
         out_type=[
@@ -156,8 +156,8 @@ def attend(
         ],
         scratch_types=[
             [
-                plgpu.SMEM((warpgroups, rows, head_dim), q.dtype, transforms=q_transforms),
-                plgpu.SMEM((stages, keys, head_dim), q.dtype, transforms=SWIZZLED),
+                plgpu.SMEM((warpgroups, rows, head_dim), q.dtype, transforms=narrow),
+                plgpu.SMEM((stages, keys, head_dim), q.dtype, transforms=narrow),
                 plgpu.SMEM((stages, keys, v_dim), q.dtype, transforms=SWIZZLED),
                 plgpu.SMEM((warpgroups, rows), jnp.float32) if with_lse else None,
             ],
@@ -176,8 +176,8 @@ def attend(
 def _products(q_smem: Any, k_smem: Any) -> jax.Array:
     """Q K^T. Here and in P V, larger pieces would take more address registers for ldmatrix."""
     scores = filled((q_smem.shape[0], k_smem.shape[0]), 0, SCORES)
-    for i in range(0, q_smem.shape[1], 64):
-        queries, keys = (smem.at[:, i : i + 64] for smem in (q_smem, k_smem))
+    for i in range(0, q_smem.shape[1], _NARROW // 2):
+        queries, keys = (smem.at[:, i : i + _NARROW // 2] for smem in (q_smem, k_smem))
         scores = plgpu.mma(scores, left(queries), right(keys.T))
     return scores
 
@@ -217,7 +217,7 @@ def _validate(q: jax.Array, v: jax.Array, config: AttentionConfig, warpgroups: i
         raise Unsupported(f"{where} needs lengths that are multiples of 8; {got}")
     if config.ping_pong or config.persistent or config.polynomial_keys:
         raise Unsupported(f"{where} has no ping_pong, persistent or polynomial_keys; got {config}")
-    least = 32 if head_dim % 128 else 16  # Four warps copy a whole number of 8 x 64 tiles each.
+    least = 32 if v_dim == 64 else 16  # Four warps copy a whole number of 8 x 64 tiles each.
     if config.keys not in range(least, 129, least):
         raise Unsupported(
             f"{where} needs keys to be a multiple of {least}, up to 128; got {config}"

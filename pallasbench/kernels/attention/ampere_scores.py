@@ -15,10 +15,11 @@ from pallasbench.kernels.attention.online_softmax import filled
 ROWS = 128
 SCORES = plgpu.Layout.WGMMA  # Also that of mma's sums: a row stays within four lanes of one warp.
 
-# Any multiple of 8 rows, at 8 bytes a thread.
-_FEW_ROWS = plgpu.Layout.TILED(
-    plgpu.Tiling(((8, 64), (2, 64), (4,))), warp_dims=(-5,), lane_dims=(-3, -2), vector_dim=-1
-)
+
+def _few_rows(row_bytes: int = 128) -> Any:
+    """A layout for any multiple of 8 rows, in which a warp takes two rows of the swizzle."""
+    tiling = plgpu.Tiling(((8, row_bytes // 2), (2, row_bytes // 2), (row_bytes // 32,)))
+    return plgpu.Layout.TILED(tiling, warp_dims=(-5,), lane_dims=(-3, -2), vector_dim=-1)
 
 
 def fetch(gmem: Any, smem: Any) -> None:
@@ -39,11 +40,12 @@ def scores_of(queries: jax.Array, k_smem: Any) -> jax.Array:
     return plgpu.mma(zeros, queries, right(k_smem.T))
 
 
-def copy_few_rows(gmem: Any, smem: Any) -> None:
+def copy_few_rows(gmem: Any, smem: Any, row_bytes: int = 128) -> None:
     """Brings in a sequence that is too short for a tile, and so for cp.async. Zeros follow it."""
     length, (rows, width) = gmem.shape[0], smem.shape
-    smem[:length] = plgpu.load(gmem, layout=_FEW_ROWS, optimized=False)
-    smem[length:] = plgpu.layout_cast(jnp.zeros((rows - length, width), smem.dtype), _FEW_ROWS)
+    layout = _few_rows(row_bytes)
+    smem[:length] = plgpu.load(gmem, layout=layout, optimized=False)
+    smem[length:] = plgpu.layout_cast(jnp.zeros((rows - length, width), smem.dtype), layout)
 
 
 def store_rows(smem: Any, gmem: Any, first_row: Any, row_bytes: int = 128) -> None:
@@ -54,7 +56,7 @@ def store_rows(smem: Any, gmem: Any, first_row: Any, row_bytes: int = 128) -> No
         gmem[pl.ds(first_row, smem.shape[0])] = plgpu.load(smem, layout=layout)
 
     def last(start: int, count: int) -> None:
-        rows = plgpu.load(smem.at[start : start + count], layout=_FEW_ROWS, optimized=False)
+        rows = plgpu.load(smem.at[start : start + count], layout=_few_rows(), optimized=False)
         gmem[gmem.shape[0] - count :] = rows
 
     _store_own(smem.shape[0], gmem.shape[0], first_row, whole, last)

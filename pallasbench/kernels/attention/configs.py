@@ -73,9 +73,11 @@ def _on_ampere(problem: _Problem) -> Iterator[AttentionConfig]:
     choices = {
         64: ((2, 64), (1, 64), (1, 96), (2, 96), (1, 128), (2, 128)),
         128: ((1, 48), (1, 32), (2, 32), (2, 48), (1, 64), (2, 64)),
-        192: ((1, 32), (2, 32), (1, 64), (2, 64)),
+        192: ((1, 48), (1, 32), (2, 32), (1, 64), (2, 48)),
         256: ((1, 64), (1, 96), (2, 48), (2, 32)),
     }
+    if problem.softcap and problem.v_shape[-1] == 128:  # The tanh takes the last registers.
+        yield AttentionConfig(1, 1, False, False, keys=32)
     for stages, keys in choices[problem.q_shape[-1]]:
         yield AttentionConfig(stages, stages, False, False, keys)
 
