@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
@@ -19,6 +19,7 @@ from pallasbench.errors import WrongResult
 _INSTRUCTIONS = {
     "lg2.approx.ftz.f32": np.log2,
     "rcp.approx.ftz.f32": np.reciprocal,
+    "tanh.approx.f32": np.tanh,
 }
 
 
@@ -106,7 +107,7 @@ def _once_a_module(patch: Any) -> Any:
 def _mend_interpreter() -> None:
     """Triton 3.6 to 3.9 compute on the bits of bf16 as integers, and truncate when casting."""
     builder = interpreter.InterpreterBuilder
-    binary_op, create_dot, cast = builder.binary_op, builder.create_dot, builder.cast_impl
+    binary_op, cast = builder.binary_op, builder.cast_impl
     patch_tensor = interpreter._patch_lang_tensor
 
     def widen(value: Any) -> Any:
@@ -125,6 +126,12 @@ def _mend_interpreter() -> None:
     def mended_cast(self: Any, value: Any, to: Any) -> Any:
         return narrow(value) if to.scalar.is_bf16() else cast(self, widen(value), to)
 
+    def mended_dot(self: Any, left: Any, right: Any, sums: Any, *_: Any) -> Any:
+        # Not by BLAS, whose threads spin for far longer than a tile takes on a busy machine.
+        operands = (widen(x).data.astype(sums.data.dtype, order="C") for x in (left, right))
+        product = np.einsum("...ij,...jk->...ik", *operands)
+        return interpreter.TensorHandle(product + sums.data, sums.dtype.scalar)
+
     def inline_asm(self: Any, text: str, constraints: str, values: Any, *_: Any) -> Any:
         result = self.unary_op(*values, _INSTRUCTIONS[text.split()[0]])
         return SimpleNamespace(get_result=lambda index: result)
@@ -136,9 +143,12 @@ def _mend_interpreter() -> None:
 
     builder.binary_op = mended_binary_op
     builder.cast_impl = mended_cast
-    builder.create_dot = lambda self, a, b, *rest: create_dot(self, widen(a), widen(b), *rest)
+    builder.create_dot = mended_dot
     builder.create_inline_asm = inline_asm
     interpreter._patch_lang_tensor = mended_patch_tensor
+    # Outside debug mode Triton drops the verdict of this check, after taking the time to reach it.
+    active = interpreter.interpreter_builder
+    active.options = replace(active.options, sanitize_overflow=False)
     # Constants stay plain integers here, and a shape's lengths do not.
     tl.constexpr.__rmod__ = lambda self, other: tl.constexpr(other % self.value)
     # The arrays are on the host already, and these two steps would need torch.
