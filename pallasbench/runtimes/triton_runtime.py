@@ -39,6 +39,7 @@ _TYPES = {
     "int32": "i32",
 }
 _TENSOR_MEMORY_COLUMNS = 512
+_REGISTERS = 65536
 
 
 class TritonRuntime:
@@ -154,7 +155,11 @@ def _compile(call: Launch, gpu: Gpu) -> tuple[Any, Kernel]:
             f"needs {needed.tmem_size} columns of tensor memory; "
             f"the GPU has {_TENSOR_MEMORY_COLUMNS}"
         )
-    return binary, Kernel(binary.asm["ptx"], log, needed.shared)
+    kernel = Kernel(binary.asm["ptx"], log, needed.shared)
+    # Specialisation chooses the number of warps, whatever `maxnreg` has promised each of them.
+    if (registers := 32 * needed.num_warps * (Build([kernel], None).registers or 0)) > _REGISTERS:
+        raise Unsupported(f"needs {registers} registers a block; the GPU has {_REGISTERS}")
+    return binary, kernel
 
 
 @functools.lru_cache(maxsize=32)
