@@ -72,6 +72,13 @@ def tanh(x):
 
 
 @triton.jit
+def coarse_tanh(x):
+    """One instruction, which errs by 2^-11. FlashAttention caps its scores with it too."""
+    code: tl.constexpr = "tanh.approx.f32 $0, $1;"
+    return tl.inline_asm_elementwise(code, "=f,f", [x], tl.float32, is_pure=True, pack=1)
+
+
+@triton.jit
 def add(x, y):
     return x + y
 

@@ -1,9 +1,18 @@
 """Configurations and launches for the Triton kernels. See docs/baselines/triton.md."""
 
-from pallasbench_baselines.triton_ops import attention, blocks, genomics, matmul, rows, streaming
+from pallasbench_baselines.triton_ops import (
+    attention,
+    attention_backward,
+    blocks,
+    decode,
+    genomics,
+    matmul,
+    rows,
+    streaming,
+)
 
 IMPLEMENTATIONS = tuple(
     implementation
-    for family in (streaming, rows, genomics, matmul, attention, blocks)
+    for family in (streaming, rows, genomics, matmul, attention, attention_backward, decode, blocks)
     for implementation in family.IMPLEMENTATIONS
 )

@@ -1,7 +1,8 @@
 """How a launcher and its configuration become an `Implementation`."""
 
 from collections.abc import Callable
-from typing import Any
+from dataclasses import replace
+from typing import Any, Self
 
 from pallasbench import Implementation
 from pallasbench.runtimes.triton_runtime import TRITON
@@ -41,3 +42,23 @@ def half_only(problem: Problem, target: Target) -> str | None:
 
 def distinct[T](*configs: T) -> list[T]:
     return list(dict.fromkeys(configs))
+
+
+class Composite:
+    """A configuration with a field for each part. The search varies one part at a time."""
+
+    @classmethod
+    def parts(cls, *inputs: Any) -> dict[str, list[Any]]:
+        """Each field's candidates, the heuristic's choice first."""
+        raise NotImplementedError
+
+    @classmethod
+    def choose(cls, *inputs: Any, **_: Any) -> Self:
+        return cls(**{name: configs[0] for name, configs in cls.parts(*inputs).items()})
+
+    @classmethod
+    def candidates(cls, *inputs: Any, **_: Any) -> list[Self]:
+        chosen: Any = cls.choose(*inputs)
+        parts = cls.parts(*inputs).items()
+        varied = (replace(chosen, **{name: c}) for name, configs in parts for c in configs[:5])
+        return distinct(*varied)

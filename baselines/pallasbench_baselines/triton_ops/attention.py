@@ -1,6 +1,6 @@
-"""Attention, and the softmax of its scores."""
+"""Attention's forward pass, and the softmax of its scores."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from jax.experimental.pallas import cdiv
@@ -8,9 +8,39 @@ from jax.experimental.pallas import cdiv
 from pallasbench import Unsupported
 from pallasbench.kernels.device import current_device
 from pallasbench.runtimes.triton_plan import Buffer, launch
-from pallasbench_baselines.triton_ops._entry import entry, half_only
+from pallasbench.tasks.attention_cases import FORMS
+from pallasbench_baselines.triton_ops._entry import distinct, entry, half_only
+from pallasbench_baselines.triton_ops._heads import (
+    HEAD_DIMS,
+    band_of,
+    for_width,
+    group_of,
+    require_head_dim,
+    stack,
+)
 
-HEAD_DIMS = (16, 32, 64, 128)
+_TAILS = {192: 64}  # What a head has beyond a power of two.
+
+
+# Queries, keys, warps and stages, by the widest head that they are for. The first is the default.
+_AMPERE = {
+    64: ((128, 64, 4, 3), (128, 32, 4, 3), (128, 128, 8, 3), (128, 64, 8, 3), (64, 64, 4, 3)),
+    128: ((128, 64, 8, 3), (128, 128, 8, 2), (128, 32, 4, 3), (64, 64, 4, 3), (64, 32, 4, 3)),
+    192: ((128, 64, 8, 3), (128, 64, 8, 2), (128, 32, 8, 3), (64, 64, 4, 2)),
+    256: ((128, 64, 8, 2), (128, 32, 8, 3), (64, 32, 4, 2), (32, 64, 4, 3)),
+}
+# With two stages a load overlaps only the step's last product, so three come first where they fit.
+_HOPPER = {
+    64: ((128, 64, 4, 3), (64, 128, 4, 3), (128, 128, 8, 3), (128, 64, 8, 3), (64, 64, 4, 3)),
+    128: ((128, 128, 8, 3), (128, 128, 8, 2), (128, 64, 8, 3), (64, 64, 4, 3), (64, 64, 4, 2)),
+    192: ((128, 64, 8, 3), (128, 128, 8, 2), (128, 64, 8, 4), (64, 64, 4, 2)),
+    256: ((128, 64, 8, 2), (128, 32, 8, 4), (64, 64, 4, 3), (64, 32, 4, 2)),
+}
+_BLACKWELL = {
+    128: ((128, 128, 4, 3), (128, 128, 4, 2), (128, 64, 4, 3), (128, 64, 4, 2)),
+    192: ((128, 64, 4, 3), (128, 64, 4, 2)),
+    256: (),  # The warps that would rescale so wide an output spill it.
+}
 
 
 @dataclass(frozen=True)
@@ -22,35 +52,35 @@ class AttentionConfig:
     tma: bool = False
     warp_specialize: bool = False
     max_registers: int = 0  # For a thread, on average over the specialised warps. 0 sets no limit.
+    halve_values: bool = False  # Two products, each for half of the output's columns.
 
     @classmethod
-    def choose(cls, *inputs: Any) -> Self:
-        return cls.candidates(*inputs)[0]
+    def choose(cls, *inputs: Any, **keywords: Any) -> Self:
+        return cls.candidates(*inputs, **keywords)[0]
 
     @classmethod
-    def candidates(cls, *inputs: Any, causal: bool = False) -> list[Self]:
+    def candidates(cls, q: Any, *_: Any, causal: bool = False, **__: Any) -> list[Self]:
         """The heuristic's choice comes first."""
-        major = current_device().major
+        major, head_dim = current_device().major, q.shape[-1]
         if major == 9:
-            tiles = ((128, 128, 8, 3), (128, 128, 8, 2), (128, 64, 8, 3), (64, 64, 4, 3))
-            return [*(cls(*tile, tma=True) for tile in tiles), cls(128, 64, 8, 3)]
+            tiles = for_width(_HOPPER, head_dim)
+            return [*(cls(*tile, tma=True) for tile in tiles), cls(*tiles[0])]
         if major == 10:
-            widths = (64, 128) if causal else (128, 64)  # With a mask, the wider spills.
+            widest = (128, 128, 8, 2) if head_dim <= 192 else (128, 32, 8, 3)
+            plain = ((128, 64, 8, 2), widest, (128, 64, 4, 2), (64, 64, 4, 2))
             return [
-                *(cls(128, k, 4, stages, True, True, 168) for k in widths for stages in (3, 2)),
-                cls(128, 64, 4, 2, tma=True),
-                cls(128, 128, 8, 2, tma=True),
+                *(cls(*tile, True, True, 168) for tile in for_width(_BLACKWELL, head_dim)),
+                *(cls(*tile, tma=True) for tile in plain),
             ]
+        configs = [cls(*tile) for tile in for_width(_AMPERE, head_dim)]
+        if head_dim > 192:
+            # Triton deals an mma's columns to its warps if they outnumber its rows. The softmax
+            # then crosses warps, which costs more shared-memory traffic than the halves' spills.
+            return [*(replace(config, halve_values=True) for config in configs[:2]), *configs]
         # With 32 queries a warp, each key is read from shared memory half as often as with 16. But
         # there is then no register to spare for a mask.
-        tall = [] if causal else [cls(128, 32, 4, 3), cls(128, 32, 4, 4)]
-        return [
-            *tall,
-            cls(128, 64, 8, 3),
-            cls(128, 128, 8, 2),
-            cls(64, 64, 4, 3),
-            cls(64, 32, 4, 3),
-        ]
+        tall = [cls(128, 32, 4, 3), cls(128, 32, 4, 4)] if head_dim == 128 and not causal else []
+        return distinct(*tall, *configs)
 
 
 @dataclass(frozen=True)
@@ -73,52 +103,84 @@ class ScoresConfig:
         return [cls(*tile, tma) for tile in (*tiles, (256, 64, 8, 3))]
 
 
-def _require_head_dim(head_dim: int) -> None:
-    if head_dim not in HEAD_DIMS:
-        raise Unsupported(f"needs a head_dim among {HEAD_DIMS}; got {head_dim}")
-
-
 def flash_attention(
-    q: Buffer, k: Buffer, v: Buffer, *, config: AttentionConfig, causal: bool = False
+    q: Buffer,
+    k: Buffer,
+    v: Buffer,
+    starts: Buffer | None = None,
+    *,
+    config: AttentionConfig,
+    causal: bool = False,
+    window: int | None = None,
+    softcap: float | None = None,
 ) -> Buffer:
+    """With `starts`, the one batch holds sequences laid end to end."""
     from pallasbench_baselines.triton_kernels import attention
 
-    (batch, queries, heads, head_dim), keys = q.shape, k.shape[1]
-    _require_head_dim(head_dim)
-    if causal and queries != keys:
-        raise Unsupported(f"a causal mask needs as many keys as queries; got {keys} and {queries}")
-    out = Buffer(q.shape, q.dtype)
+    (batch, queries, heads, head_dim), (_, keys, kv_heads, value_dim) = q.shape, v.shape
+    require_head_dim(head_dim, (*HEAD_DIMS, *_TAILS))
+    require_head_dim(value_dim)
+    if window is not None and (window < 1 or not causal):
+        raise Unsupported(f"a window needs causal=True and at least one key; got {window}")
+    group, tail = group_of(heads, kv_heads), _TAILS.get(head_dim, 0)
+    sequences = starts.size - 1 if starts else 0
+    tiles = queries // config.tile_q + sequences if starts else cdiv(queries, config.tile_q)
+    head_bytes = cdiv(keys, sequences or 1) * (head_dim + value_dim) * k.dtype.itemsize
+    tile_v = value_dim // 2 if config.halve_values else value_dim
+    out = Buffer((batch, queries, heads, value_dim), q.dtype)
 
-    def stack(x: Buffer, height: int) -> Buffer:
-        x = x.reshape(batch, -1, heads * head_dim)
-        return x.tiled(height, head_dim) if config.tma else x
+    def of_queries(x: Buffer, width: int) -> Buffer | None:
+        return stack(x, config.tile_q, width, tma=config.tma) if width else None
 
+    def of_keys(x: Buffer, width: int) -> Buffer | None:
+        return stack(x, config.tile_k, width, tma=config.tma) if width else None
+
+    bodies = (of_queries(q, head_dim - tail), of_keys(k, head_dim - tail), of_keys(v, tile_v))
     launch(
         attention.flash_attention,
-        (stack(q, config.tile_q), stack(k, config.tile_k), stack(v, config.tile_k)),
-        (stack(out, config.tile_q),),
-        grid=(cdiv(queries, config.tile_q), heads, batch),
+        (*bodies, of_queries(q, tail), of_keys(k, tail), starts),
+        # TMA would write on past a sequence's end, into the next.
+        (stack(out, config.tile_q, tile_v, tma=config.tma and not starts),),
+        grid=(tiles * heads * batch,),
         num_warps=config.num_warps,
         num_stages=config.num_stages,
         maxnreg=config.max_registers,
         QUERIES=queries,
         KEYS=keys,
         HEADS=heads,
+        KV_HEADS=kv_heads,
         HEAD_DIM=head_dim,
+        TAIL=tail,
+        VALUE_DIM=value_dim,
+        SEQUENCES=sequences,
+        CAUSAL=causal,
+        WINDOW=window or 0,
+        SOFTCAP=softcap or 0.0,
+        TILES=tiles,
+        BAND=group * (band_of(batch * kv_heads, head_bytes) if causal else 1),
         TILE_Q=config.tile_q,
         TILE_K=config.tile_k,
+        TILE_V=tile_v,
         SPECIALIZE=config.warp_specialize,
         BY_HALVES=config.warp_specialize and current_device().major == 10,
-        CAUSAL=causal,
     )
     return out
+
+
+def varlen_attention(
+    q: Buffer, k: Buffer, v: Buffer, starts: Buffer, *, longest: int | None = None, **options: Any
+) -> Buffer:
+    """The grid is sized by the tokens and the sequences, and so has no use for `longest`."""
+    q, k, v = (x.reshape(1, *x.shape) for x in (q, k, v))
+    out = flash_attention(q, k, v, starts, **options)
+    return out.reshape(*out.shape[1:])
 
 
 def qk_softmax(q: Buffer, k: Buffer, *, config: ScoresConfig) -> Buffer:
     from pallasbench_baselines.triton_kernels import attention
 
     (heads, queries, head_dim), keys = q.shape, k.shape[1]
-    _require_head_dim(head_dim)
+    require_head_dim(head_dim, (16, 32, 64, 128))
     target = out = Buffer((heads, queries, keys), q.dtype)
     if config.tma:
         q, k = q.tiled(config.tile_q, head_dim), k.tiled(config.tile_k, head_dim)
@@ -142,4 +204,6 @@ def qk_softmax(q: Buffer, k: Buffer, *, config: ScoresConfig) -> Buffer:
 IMPLEMENTATIONS = (
     entry("L2/qk_softmax", qk_softmax, ScoresConfig, half_only),
     entry("L3/flash_attention", flash_attention, AttentionConfig, half_only),
+    *(entry(task.name, flash_attention, AttentionConfig, half_only) for task in FORMS["forward"]),
+    *(entry(task.name, varlen_attention, AttentionConfig, half_only) for task in FORMS["varlen"]),
 )

@@ -1,39 +1,19 @@
 """Level 3 blocks, composed of the other families. Residuals are added in a matmul's epilogue."""
 
-from dataclasses import dataclass, replace
-from typing import Any, Self
+from dataclasses import dataclass
+from typing import Any
 
 from jax.experimental.pallas import cdiv, next_power_of_2
 
 from pallasbench.runtimes.triton_plan import Buffer, launch
-from pallasbench_baselines.triton_ops._entry import distinct, entry, half_only
+from pallasbench_baselines.triton_ops._entry import Composite, entry, half_only
 from pallasbench_baselines.triton_ops.attention import AttentionConfig, flash_attention
 from pallasbench_baselines.triton_ops.matmul import GatedConfig, MatmulConfig, gated, matmul
 from pallasbench_baselines.triton_ops.rows import RowConfig, rmsnorm
 
 
-class _Composite:
-    """A configuration with a field for each part. The search varies one part at a time."""
-
-    @classmethod
-    def parts(cls, *inputs: Any) -> dict[str, list[Any]]:
-        """Each field's candidates, the heuristic's choice first."""
-        raise NotImplementedError
-
-    @classmethod
-    def choose(cls, *inputs: Any) -> Self:
-        return cls(**{name: configs[0] for name, configs in cls.parts(*inputs).items()})
-
-    @classmethod
-    def candidates(cls, *inputs: Any) -> list[Self]:
-        chosen: Any = cls.choose(*inputs)
-        parts = cls.parts(*inputs).items()
-        varied = (replace(chosen, **{name: c}) for name, configs in parts for c in configs[:5])
-        return distinct(*varied)
-
-
 @dataclass(frozen=True)
-class MlpConfig(_Composite):
+class MlpConfig(Composite):
     gated: GatedConfig
     down: MatmulConfig
 
@@ -43,7 +23,7 @@ class MlpConfig(_Composite):
 
 
 @dataclass(frozen=True)
-class HeadsConfig(_Composite):
+class HeadsConfig(Composite):
     projection: MatmulConfig
     attention: AttentionConfig
 
@@ -51,12 +31,12 @@ class HeadsConfig(_Composite):
     def parts(cls, *inputs: Any) -> dict[str, list[Any]]:
         return {
             "projection": MatmulConfig.candidates(*inputs),
-            "attention": AttentionConfig.candidates(*inputs),
+            "attention": AttentionConfig.candidates(inputs[2]),
         }
 
 
 @dataclass(frozen=True)
-class LayerConfig(_Composite):
+class LayerConfig(Composite):
     projection: MatmulConfig
     attention: AttentionConfig
     gated: GatedConfig
@@ -64,7 +44,7 @@ class LayerConfig(_Composite):
 
     @classmethod
     def parts(cls, *inputs: Any) -> dict[str, list[Any]]:
-        causal = {"attention": AttentionConfig.candidates(*inputs, causal=True)}
+        causal = {"attention": AttentionConfig.candidates(inputs[2], causal=True)}
         return HeadsConfig.parts(*inputs) | causal | MlpConfig.parts(*inputs)
 
 

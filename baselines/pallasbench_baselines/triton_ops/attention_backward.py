@@ -1,0 +1,146 @@
+"""Attention's gradients, from the output and the lse that a forward pass saved."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from jax.experimental.pallas import cdiv
+
+from pallasbench.kernels.device import current_device
+from pallasbench.runtimes.triton_plan import Buffer, launch
+from pallasbench.tasks.attention_cases import FORMS
+from pallasbench_baselines.triton_ops._entry import Composite, entry, half_only
+from pallasbench_baselines.triton_ops._heads import (
+    band_of,
+    for_width,
+    group_of,
+    outnumbered,
+    require_head_dim,
+    stack,
+)
+
+# Queries, keys, warps and stages, by compute capability and head_dim. The first is the default.
+_DQ = {
+    8: {
+        64: ((128, 32, 4, 3), (128, 64, 4, 3), (128, 64, 8, 3), (64, 64, 4, 3)),
+        128: ((128, 64, 8, 3), (128, 32, 8, 3), (64, 64, 4, 2), (64, 32, 4, 3)),
+        256: ((64, 64, 8, 2), (64, 32, 8, 3), (64, 32, 4, 2)),
+    },
+    9: {
+        64: ((128, 64, 8, 3), (128, 128, 8, 3), (64, 128, 4, 3), (64, 64, 4, 3)),
+        128: ((128, 64, 8, 3), (128, 128, 8, 2), (128, 64, 8, 4), (64, 64, 4, 2)),
+        256: ((128, 32, 8, 3), (64, 64, 4, 2), (64, 64, 8, 2)),
+    },
+    10: {
+        64: ((128, 128, 8, 3), (128, 64, 4, 3), (128, 64, 8, 3)),
+        128: ((128, 128, 8, 2), (128, 64, 4, 3), (128, 64, 8, 3)),
+        256: ((128, 32, 8, 2), (128, 32, 4, 2), (64, 64, 4, 2)),
+    },
+}
+_DKV = {
+    8: {
+        64: ((32, 128, 4, 3), (64, 128, 8, 3), (64, 64, 4, 3), (32, 64, 4, 3)),
+        128: ((32, 128, 8, 3), (32, 128, 8, 4), (64, 64, 8, 3), (32, 64, 4, 3)),
+        256: ((64, 64, 8, 2), (32, 64, 8, 3), (32, 32, 8, 3)),
+    },
+    9: {
+        64: ((64, 64, 4, 3), (64, 128, 8, 3), (32, 128, 4, 3), (128, 128, 8, 3)),
+        128: ((64, 128, 8, 3), (64, 128, 8, 2), (64, 64, 4, 2), (32, 128, 8, 3)),
+        256: ((64, 64, 8, 2), (32, 64, 8, 3), (32, 128, 8, 2)),
+    },
+    10: {
+        64: ((64, 128, 8, 3), (128, 128, 8, 2), (64, 128, 4, 3), (64, 128, 4, 2)),
+        128: ((64, 128, 8, 3), (64, 128, 4, 3), (64, 128, 8, 2)),
+        256: ((32, 128, 8, 2), (16, 128, 8, 3)),
+    },
+}
+_MOST_SUMS = 128 * 128  # Of dK, and as many of dV: half of the registers or of tensor memory.
+
+
+@dataclass(frozen=True)
+class TileConfig:
+    tile_q: int
+    tile_k: int
+    num_warps: int
+    num_stages: int
+    tma: bool = False
+
+
+@dataclass(frozen=True)
+class GradientsConfig(Composite):
+    dq: TileConfig
+    dkv: TileConfig
+
+    @classmethod
+    def parts(cls, *inputs: Any) -> dict[str, list[Any]]:
+        tma = current_device().major in (9, 10)
+        major = current_device().major if tma else 8
+        return {
+            name: [TileConfig(*tile, tma) for tile in for_width(table[major], inputs[0].shape[-1])]
+            for name, table in (("dq", _DQ), ("dkv", _DKV))
+        }
+
+
+def gradients(
+    dout: Buffer,
+    q: Buffer,
+    k: Buffer,
+    v: Buffer,
+    out: Buffer,
+    lse: Buffer,
+    *,
+    config: GradientsConfig,
+    causal: bool = False,
+) -> tuple[Buffer, Buffer, Buffer]:
+    from pallasbench_baselines.triton_kernels import attention_backward as kernels
+
+    (batch, queries, heads, head_dim), (_, keys, kv_heads, _) = q.shape, k.shape
+    require_head_dim(head_dim)
+    require_head_dim(v.shape[-1], (head_dim,))
+    group, token_bytes = group_of(heads, kv_heads), 2 * head_dim * q.dtype.itemsize
+    dq, dk, dv, shifts, deltas = (Buffer(x.shape, x.dtype) for x in (q, k, v, lse, lse))
+
+    def of_queries(part: TileConfig, *arrays: Buffer) -> list[Buffer]:
+        return [stack(x, part.tile_q, head_dim, tma=part.tma) for x in arrays]
+
+    def of_keys(part: TileConfig, *arrays: Buffer) -> list[Buffer]:
+        return [stack(x, part.tile_k, head_dim, tma=part.tma) for x in arrays]
+
+    def options(part: TileConfig, rows: int, head_bytes: int) -> dict[str, Any]:
+        return {
+            "num_warps": part.num_warps,
+            "num_stages": part.num_stages,
+            "QUERIES": queries,
+            "KEYS": keys,
+            "HEADS": heads,
+            "KV_HEADS": kv_heads,
+            "HEAD_DIM": head_dim,
+            "CAUSAL": causal,
+            "BAND": band_of(batch * kv_heads, head_bytes) if causal else 1,
+            "TILE_Q": part.tile_q,
+            "TILE_K": part.tile_k,
+            "UNCHAIN": outnumbered(rows, part.num_warps),
+        }
+
+    part = config.dq
+    launch(
+        kernels.query_gradient,
+        (*of_queries(part, q, dout), *of_keys(part, k, v), out, lse),
+        (*of_queries(part, dq), shifts, deltas),
+        grid=(cdiv(queries, part.tile_q) * heads * batch,),
+        **options(part, part.tile_q, keys * token_bytes),
+    )
+    part = config.dkv
+    launch(
+        kernels.key_gradients,
+        (*of_queries(part, q, dout), *of_keys(part, k, v), shifts, deltas),
+        of_keys(part, dk, dv),
+        grid=(cdiv(keys, part.tile_k) * kv_heads * batch,),
+        **options(part, part.tile_k, group * queries * token_bytes),
+        IN_TURN=part.tile_k * head_dim > _MOST_SUMS,
+    )
+    return dq, dk, dv
+
+
+IMPLEMENTATIONS = tuple(
+    entry(task.name, gradients, GradientsConfig, half_only) for task in FORMS["backward"]
+)
