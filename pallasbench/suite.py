@@ -34,6 +34,7 @@ _KERNELS_BY_CONFIG: dict[Any, str] = {
     kernels.AttentionConfig: "flash_attention",
     kernels.DecodeConfig: "decode_attention paged_attention",
     kernels.MlaConfig: "mla_attention",
+    kernels.AttentionBackwardConfig: "flash_attention_backward",
     kernels.MlpConfig: "gated_mlp",
     kernels.SelfAttentionConfig: "multi_head_attention",
     kernels.TransformerConfig: "transformer_block",

@@ -4,6 +4,8 @@ Each takes an optional `config`, and raises `Unsupported` for input that it cann
 """
 
 from pallasbench.errors import Unsupported
+from pallasbench.kernels.attention.backward import flash_attention_backward
+from pallasbench.kernels.attention.backward_config import AttentionBackwardConfig
 from pallasbench.kernels.attention.configs import AttentionConfig, QkSoftmaxConfig
 from pallasbench.kernels.attention.decode import decode_attention, paged_attention
 from pallasbench.kernels.attention.decode_configs import DecodeConfig, MlaConfig
@@ -84,6 +86,7 @@ from pallasbench.kernels.streaming.tiles import TileConfig
 from pallasbench.kernels.streaming.triangle import TriangleConfig, triangle_update
 
 __all__ = [
+    "AttentionBackwardConfig",
     "AttentionConfig",
     "DecodeConfig",
     "ElementwiseConfig",
@@ -111,6 +114,7 @@ __all__ = [
     "embedding_lookup",
     "exp",
     "flash_attention",
+    "flash_attention_backward",
     "fused_softmax_cross_entropy",
     "fused_softmax_cross_entropy_backward",
     "gated_mlp",

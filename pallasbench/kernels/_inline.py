@@ -86,3 +86,19 @@ def sync_block(stand_in: Any) -> None:
     def _interpreted() -> None:
         plgpu.barrier_arrive(stand_in)
         plgpu.barrier_wait(stand_in)
+
+
+def end_basic_block() -> None:
+    """Keeps ptxas from hoisting the next `wgmma_wait` above the arithmetic before it.
+
+    It takes a loop, and this one repeats only at the instant when the clock wraps round to 0.
+    """
+    ptx = (
+        "{ .reg .u32 time; .reg .pred zero; AGAIN: mov.u32 time, %clock; "
+        "setp.eq.u32 zero, time, 0; @zero bra.uni AGAIN; }"
+    )
+
+    def emit() -> None:
+        llvm.inline_asm(ir.Type.parse("!llvm.void"), [], ptx, "", has_side_effects=True)
+
+    _inline(emit, lambda: None)()

@@ -6,17 +6,17 @@ import jax
 import jax.numpy as jnp
 
 from pallasbench.errors import Unsupported
-from pallasbench.kernels.attention import mma_backward
-from pallasbench.kernels.attention.backward_config import AttentionBackwardConfig
+from pallasbench.kernels.attention import hopper_backward, mma_backward
+from pallasbench.kernels.attention.backward_config import AttentionBackwardConfig, require_widths
 from pallasbench.kernels.attention.scoring import Scoring
 from pallasbench.kernels.device import HALF_DTYPES, current_device, require_dtype
 
 _NAME = "flash_attention_backward"
-_WIDTHS = ((64, 64), (128, 128), (192, 128), (256, 256))  # Of Q and K, and of V.
 
 # Each takes (dout, q, k, v, out, lse, scoring, config).
 _KERNELS: dict[int, Callable[..., tuple[jax.Array, jax.Array, jax.Array]]] = {
     8: mma_backward.gradients,
+    9: hopper_backward.gradients,
     10: mma_backward.gradients,
 }
 
@@ -62,8 +62,7 @@ def _validate(
             f"{_NAME} needs q (B, Sq, H, D), k (B, Sk, Hkv, D) and v (B, Sk, Hkv, Dv), "
             f"where Hkv divides H; {got}"
         )
-    if (head_dim, v.shape[3]) not in _WIDTHS:
-        raise Unsupported(f"{_NAME} needs (D, Dv) to be one of {_WIDTHS}; {got}")
+    require_widths(head_dim, v.shape[3])
     if queries % 8 or k.shape[1] % 8:
         raise Unsupported(f"{_NAME} needs lengths that are multiples of 8; {got}")
     if not dout.shape == out.shape == (shape := (*q.shape[:3], v.shape[3])):

@@ -1,10 +1,14 @@
 """How attention's backward pass runs: what is chosen on each GPU, and what is worth trying."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+from pallasbench.errors import Unsupported
 from pallasbench.kernels.device import current_device
+
+_WIDTHS = ((64, 64), (128, 128), (192, 128), (256, 256))  # Of Q and K, and of V.
 
 
 @dataclass(frozen=True)
@@ -13,7 +17,8 @@ class AttentionBackwardConfig:
 
     Attributes:
         dq_keys: Keys in a step of the dQ kernel.
-        dq_stages: The steps of K and V that its shared memory holds at once.
+        dq_stages: The steps of K and V that its shared memory holds at once. On Hopper, V has one
+            fewer if they would not fit.
         dkv_queries: Queries in a step of the dK/dV kernel.
         dkv_stages: The steps of Q and dO that its shared memory holds at once.
         ping_pong: Two warpgroups take turns at the tensor cores. Only on Hopper.
@@ -29,29 +34,67 @@ class AttentionBackwardConfig:
 
     @classmethod
     def choose(
-        cls, dout: Any, q: Any, *_: Any, causal: bool = False, **__: Any
+        cls, dout: Any, q: Any, k: Any, *_: Any, causal: bool = False, **__: Any
     ) -> "AttentionBackwardConfig":
+        require_widths(q.shape[-1], dout.shape[-1])
         if current_device().major == 9:
-            return _choose_hopper(q.shape[-1], dout.shape[-1], causal)
+            return _choose_hopper(q.shape, k.shape, causal)
         return _choose_mma(q.shape[-1], dout.shape[-1])
 
     @classmethod
     def candidates(
-        cls, dout: Any, q: Any, *_: Any, causal: bool = False, **__: Any
+        cls, dout: Any, q: Any, k: Any, *_: Any, causal: bool = False, **__: Any
     ) -> Iterator["AttentionBackwardConfig"]:
+        chosen = cls.choose(dout, q, k, causal=causal)
         if current_device().major == 9:
-            return _hopper_candidates(q.shape[-1], dout.shape[-1], causal)
+            return _hopper_candidates(chosen, q.shape[-1])
         return _mma_candidates(q.shape[-1], dout.shape[-1])
 
 
-def _choose_hopper(head_dim: int, v_dim: int, causal: bool) -> AttentionBackwardConfig:
-    return AttentionBackwardConfig(64, 2, 64, 2, ping_pong=True, persistent=not causal)
+def require_widths(head_dim: int, v_dim: int) -> None:
+    if (head_dim, v_dim) not in _WIDTHS:
+        raise Unsupported(
+            f"flash_attention_backward needs (D, Dv) to be one of {_WIDTHS}; "
+            f"got {(head_dim, v_dim)}"
+        )
+
+
+def _choose_hopper(
+    q_shape: tuple[int, ...], k_shape: tuple[int, ...], causal: bool
+) -> AttentionBackwardConfig:
+    """The longest steps that do not spill."""
+    head_dim = q_shape[-1]
+    sizes = {64: (128, 4, 128, 4), 128: (128, 2, 64, 3), 192: (64, 2, 64, 2), 256: (64, 2, 64, 2)}
+    config = AttentionBackwardConfig(*sizes[head_dim], ping_pong=True)
+    if head_dim in (128, 192) and k_shape[1] > 4096:
+        # A third stage takes the place of dQ's own buffer, which matters less as tiles lengthen.
+        config = replace(config, dq_stages=3)
+
+    def fills_its_rounds(shape: tuple[int, ...], rows: int) -> bool:
+        rounds = math.prod(shape[:-1]) / (2 * rows * current_device().sms)
+        return math.ceil(rounds) <= 1.05 * rounds
+
+    # Persistent causal blocks take two tiles a round, and a last round may leave SMs idle.
+    even = fills_its_rounds(q_shape, 128) and fills_its_rounds(
+        k_shape, 64 if head_dim > 128 else 128
+    )
+    return replace(config, persistent=even or not causal)
 
 
 def _hopper_candidates(
-    head_dim: int, v_dim: int, causal: bool
+    chosen: AttentionBackwardConfig, head_dim: int
 ) -> Iterator[AttentionBackwardConfig]:
-    yield _choose_hopper(head_dim, v_dim, causal)
+    """One change at a time."""
+    dq = {64: [(128, 2), (64, 4)], 128: [(128, 2), (128, 3), (64, 4)], 192: [(64, 2), (64, 3)]}
+    dkv = {64: [(128, 2), (64, 4)], 128: [(64, 2), (64, 4)], 192: [(64, 3), (64, 4)]}
+    changes: list[dict[str, Any]] = [
+        {},
+        {"ping_pong": False},
+        {"persistent": not chosen.persistent},
+        *({"dq_keys": keys, "dq_stages": stages} for keys, stages in dq.get(head_dim, [])),
+        *({"dkv_queries": rows, "dkv_stages": stages} for rows, stages in dkv.get(head_dim, [])),
+    ]
+    yield from dict.fromkeys(replace(chosen, **change) for change in changes)
 
 
 def _choose_mma(head_dim: int, v_dim: int) -> AttentionBackwardConfig:

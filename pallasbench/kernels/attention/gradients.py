@@ -127,8 +127,9 @@ def weights_of(
     if (cap := scoring.softcap) is not None:
         products = jnp.tanh(products * (scoring.scale / cap))
         factor, slope = cap, 1 - products * products
-    exponents = products * (factor * LOG2_E) - _per_query(lse2, products, transposed)
-    weights = jnp.exp2(mask(exponents) if mask else exponents)
+    if mask:
+        products = mask(products)
+    weights = jnp.exp2(products * (factor * LOG2_E) - _per_query(lse2, products, transposed))
     return weights, weights if slope is None else weights * slope
 
 

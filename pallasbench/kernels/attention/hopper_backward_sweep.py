@@ -1,0 +1,132 @@
+"""The order of the work in Hopper's backward kernels.
+
+A tile is some rows of one head. It sweeps over the blocks of the other sequence that it meets:
+queries over keys for dQ, and keys over queries, `transposed`, for dK and dV.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+
+from pallasbench.kernels._ring import tiles_of_this_block
+from pallasbench.kernels.attention.gradients import Band, Span
+from pallasbench.kernels.attention.scoring import Scoring
+from pallasbench.kernels.device import current_device
+
+# The most that tiles which run together may sweep over: half of L2.
+_SHARED_L2_BYTES = 24 * 2**20
+
+
+class Tile(NamedTuple):
+    batch: jax.Array
+    head: jax.Array
+    first_row: jax.Array
+    span: Span
+    steps: Any
+    descending: Any
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """Tiles of `rows` rows, in steps of `columns`.
+
+    Causal tiles differ in length. A persistent block takes them in pairs, a long one and a short
+    one, which all add up alike. Otherwise they start from longest to shortest.
+    """
+
+    q_shape: tuple[int, ...]
+    k_shape: tuple[int, ...]
+    scoring: Scoring
+    rows: int
+    columns: int
+    persistent: bool
+    transposed: bool
+
+    @property
+    def band(self) -> Band:
+        return Band(self.q_shape[1], self.k_shape[1], self.scoring)
+
+    @property
+    def blocks(self) -> int:
+        shares = pl.cdiv(self._tiles, 2) if self._paired else self._tiles
+        return min(shares, current_device().sms) if self.persistent else shares
+
+    def turns(self) -> Any:
+        """How many tiles this block takes."""
+        if not self._paired:
+            return tiles_of_this_block(self._tiles, self.blocks) if self.persistent else 1
+        # The long tiles of the pairs, and the short ones.
+        halves = (self._tiles + 1) // 2, self._tiles // 2
+        return sum(tiles_of_this_block(half, self.blocks) for half in halves)
+
+    def locate(self, turn: Any) -> Tile:
+        head, rank, short = self._choose(jnp.int32(turn))
+        batch, head = _divmod(head, self._own_shape[2])
+        first_row = (rank if self.transposed else self._positions - 1 - rank) * self.rows
+        meeting = self.band.queries_seeing if self.transposed else self.band.keys_seen
+        span = meeting(first_row, self.rows, self.columns)
+        steps = span.steps * (self._group if self.transposed else 1)
+        # A long tile sweeps towards the diagonal and a short one away from it. All the pairs of a
+        # head then read the same block at the same time, and need not keep a whole head in L2.
+        return Tile(batch, head, first_row, span, steps, short != self.transposed)
+
+    def source(self, tile: Tile, i: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The head and the block that a tile meets in its i-th step."""
+        if self.transposed:
+            i, member = _divmod(i, self._group)
+            head = tile.head * self._group + member
+        else:
+            head = _divmod(tile.head, self._group)[0]
+        return head, jnp.where(tile.descending, tile.span.end - 1 - i, tile.span.first + i)
+
+    def _choose(self, turn: jax.Array) -> tuple[jax.Array, jax.Array, Any]:
+        """A head among all batches', a rank by length within it, and whether it ends a pair."""
+        block, positions = lax.axis_index("block"), self._positions
+        if self._paired:
+            pair, second = _divmod(turn, 2)
+            head, place = _divmod(2 * (block + pair * self.blocks) + second, positions)
+            half, odd = _divmod(place, 2)
+            return head, jnp.where(odd == 1, positions - 1 - half, half), odd == 1
+        together = self._heads_together()
+        first, place = _divmod(block + turn * self.blocks, positions * together)
+        rank, member = _divmod(place, together)
+        return first * together + member, rank, False
+
+    def _heads_together(self) -> int:
+        """Causal tiles are sorted across as many heads as L2 can serve."""
+        if not self.scoring.causal:
+            return 1
+        batches, length, kv_heads, head_dim = self.k_shape
+        if self.transposed:
+            length = self.q_shape[1] * self._group
+        most = max(_SHARED_L2_BYTES // (4 * length * head_dim), 1)
+        fitting = max(n for n in range(1, most + 1) if batches * kv_heads % n == 0)
+        return fitting * (1 if self.transposed else self._group)
+
+    @property
+    def _own_shape(self) -> tuple[int, ...]:
+        return self.k_shape if self.transposed else self.q_shape
+
+    @property
+    def _group(self) -> int:
+        return self.q_shape[2] // self.k_shape[2]
+
+    @property
+    def _positions(self) -> int:
+        return pl.cdiv(self._own_shape[1], self.rows)
+
+    @property
+    def _tiles(self) -> int:
+        return self._own_shape[0] * self._own_shape[2] * self._positions
+
+    @property
+    def _paired(self) -> bool:
+        return self.persistent and self.scoring.causal
+
+
+def _divmod(x: jax.Array, divisor: int) -> tuple[jax.Array, jax.Array]:
+    return lax.div(x, jnp.int32(divisor)), lax.rem(x, jnp.int32(divisor))
