@@ -42,7 +42,7 @@ def _stage_varlen(q: Array, k: Array, v: Array, starts: Array, *, longest: int, 
     XLA gives cuDNN a row's length as that of the longest sequence, from which it sizes its grid.
     Offsets count from the first row, so a sequence may run on into the next.
     """
-    tokens, sequences = len(q), len(starts) - 1
+    tokens, sequences = q.shape[0], len(starts) - 1
     fitting = range(1, min(tokens // longest, sequences // 2) + 1)
     rows = max(n for n in fitting if tokens % n == sequences % n == 0)
     bounds = np.pad(starts, (0, rows - 1), mode="edge").reshape(rows, -1)
@@ -61,7 +61,7 @@ def _varlen(
 
 def _stage_paged(*inputs: Array) -> Any:
     """Adds each sequence's number of queries, which XLA would fill in with a kernel of its own."""
-    return *inputs, jnp.full(len(inputs[0]), inputs[0].shape[1], jnp.int32)
+    return *inputs, jnp.full(*inputs[0].shape[:2], jnp.int32)
 
 
 def _paged(
@@ -103,7 +103,8 @@ def _unsupported(problem: Problem, target: Target) -> str | None:
         return f"JAX's packed layout needs compute capability 9 or newer; this GPU has {major}"
     return limits.beyond_cudnn(
         major,
-        widths=(lengths["head_dim"], lengths.get("value_dim", lengths["head_dim"])),
+        lengths["head_dim"],
+        backward=form == "backward",
         off_diagonal=problem.keywords.get("causal", False)
         and lengths["queries"] != lengths["keys"],
     )

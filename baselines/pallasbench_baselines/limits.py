@@ -42,13 +42,13 @@ def scratch_bytes(problem: Problem) -> int:
     return 2 * scores * problem.outputs[0].dtype.itemsize + copies
 
 
-def beyond_cudnn(major: int, widths: tuple[int, int], off_diagonal: bool) -> str | None:
-    """`widths` are of keys and values. `off_diagonal` is a causal mask on unequal lengths."""
+def beyond_cudnn(major: int, width: int, *, backward: bool, off_diagonal: bool) -> str | None:
+    """`off_diagonal` is a causal mask on unequal lengths."""
     if major < 8:
         return f"cuDNN's attention needs compute capability 8 or newer; this GPU has {major}"
-    widest = 256 if major == 9 else 128
-    if max(widths) > widest and (major, widths) != (10, (192, 128)):
-        return f"on compute capability {major}, cuDNN's heads are at most {widest} wide"
+    widest = 256 if major == 9 or (major > 9 and not backward) else 128
+    if width > widest:
+        return f"on compute capability {major}, this cuDNN pass takes heads up to {widest} wide"
     if off_diagonal:
         return "cuDNN's causal mask starts at the first row, so it needs as many keys as queries"
     return None

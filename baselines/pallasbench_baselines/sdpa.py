@@ -53,7 +53,9 @@ def refusals(form: str, *inputs: Any, **keywords: Any) -> dict[str, str | None]:
     widths = (k.shape[-1] + (v.shape[-1] if form == "mla" else 0), v.shape[-1])
     causal = keywords.get("causal", form == "mla")
 
-    cudnn = limits.beyond_cudnn(major, widths, off_diagonal=causal and queries != keys)
+    cudnn = limits.beyond_cudnn(
+        major, widths[0], backward=form == "backward", off_diagonal=causal and queries != keys
+    )
     flash = efficient = None
     if form == "varlen":
         cudnn = efficient = "only the flash backend takes packed sequences"

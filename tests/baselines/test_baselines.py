@@ -1,26 +1,19 @@
-"""FA4, and the reasons that baselines give for not running."""
+"""The reasons that baselines give for not running."""
 
+import re
 from dataclasses import replace
 
 import pytest
 
-from harness import SUITE, cli, needs, results_in
-from pallasbench import packages
+from harness import H100, SUITE
 from pallasbench.task import Problem
 from pallasbench.toolchain.gpus import GPUS, Mode, Target
+from pallasbench_baselines.attention_forms import FORM_OF
 
 
-@pytest.mark.matrix
-@needs(packages.CUDA_PLUGIN, packages.FA4)
-@pytest.mark.parametrize(
-    ("gpu", "tensor"), [("a100", "mma"), ("h100", "wgmma"), ("b200", "tcgen05_mma")]
-)
-def test_fa4_compiles_to_each_gpus_tensor_instruction(gpu, tensor, tmp_path):
-    done = cli("compile", "--gpu", gpu, "--size", "LARGE", "--impls", "fa4", cwd=tmp_path)
-    assert done.returncode == 0, done.stdout
-    result = results_in(tmp_path / "results")["L3/flash_attention", "fa4"]
-    assert result["evidence"] == "compiled"
-    assert tensor in result["instructions"]
+def refusal(task, impl, target, size="LARGE", dtype="bf16"):
+    unsupported = SUITE.implementations[task, impl].unsupported
+    return unsupported(Problem(SUITE.tasks[task], size, dtype), target)
 
 
 @pytest.mark.parametrize(
@@ -29,9 +22,18 @@ def test_fa4_compiles_to_each_gpus_tensor_instruction(gpu, tensor, tmp_path):
         ("L3/flash_attention", "fa4", "bf16", Mode.CPU, {}, "needs a GPU"),
         ("L3/flash_attention", "fa4", "bf16", Mode.GPU, {"major": 7}, "compute capability"),
         ("L3/flash_attention", "fa4", "f32", Mode.GPU, {}, "bf16 and f16"),
-        ("L3/flash_attention", "xla", "bf16", Mode.GPU, {"memory_bytes": 10**10}, "17 GB, of 10"),
-        ("L3/transformer_block", "xla", "f32", Mode.GPU, {"memory_bytes": 10**9}, "9 GB, of 1 GB"),
-        ("L2/qk_softmax", "torch", "bf16", Mode.GPU, {"memory_bytes": 10**9}, "4 GB, of 1 GB"),
+        ("L3/gqa_backward", "fa4", "bf16", Mode.COMPILE, {"major": 8}, "9 to 12; this GPU has 8"),
+        ("L3/gqa", "cudnn", "bf16", Mode.CPU, {}, "needs a GPU"),
+        ("L3/gqa", "cudnn", "f32", Mode.GPU, {}, "bf16 and f16"),
+        ("L3/gqa", "cudnn", "bf16", Mode.GPU, {"major": 7}, "8 or newer"),
+        ("L3/varlen", "cudnn", "bf16", Mode.GPU, {"major": 8}, "9 or newer"),
+        ("L3/deepseek_4k", "cudnn", "bf16", Mode.GPU, {"major": 8}, "up to 128 wide"),
+        ("L3/mha_d256_4k_backward", "cudnn", "bf16", Mode.GPU, {"major": 10}, "up to 128 wide"),
+        ("L3/gqa", "torch", "bf16", Mode.COMPILE, {}, "nothing to compile"),
+        ("L3/flash_attention", "xla", "bf16", Mode.GPU, {"memory_bytes": 2 * 10**10}, "of 20 GB"),
+        ("L3/mha_d128_16k", "xla", "f32", Mode.COMPILE, {}, "take 70 GB, .* of 60 GB"),
+        ("L3/transformer_block", "xla", "f32", Mode.GPU, {"memory_bytes": 10**9}, "of 1 GB"),
+        ("L2/qk_softmax", "torch", "bf16", Mode.GPU, {"memory_bytes": 10**9}, "take 4 GB"),
         ("L2/grouped_matmul", "torch_compile", "f16", Mode.GPU, {}, "bf16 only"),
         ("L1/matmul_fp8", "xla", "bf16", Mode.COMPILE, {"major": 8}, "this GPU has 8.0"),
         ("L1/matmul_fp8", "torch", "bf16", Mode.GPU, {"major": 8}, "this GPU has 8.0"),
@@ -39,7 +41,18 @@ def test_fa4_compiles_to_each_gpus_tensor_instruction(gpu, tensor, tmp_path):
     ],
 )
 def test_a_baseline_says_why_it_cannot_run(task, impl, dtype, mode, gpu, reason):
-    large, unsupported = SUITE.tasks[task], SUITE.implementations[task, impl].unsupported
     target = Target(mode, replace(GPUS["h100"], **gpu))
-    assert reason in unsupported(Problem(large, "LARGE", dtype), target)
-    assert unsupported(Problem(large, "LARGE", "bf16"), Target(Mode.GPU, GPUS["h100"])) is None
+    assert re.search(reason, refusal(task, impl, target, dtype=dtype))
+    assert refusal(task, impl, H100) is None
+
+
+@pytest.mark.parametrize("size", ["MEDIUM", "LARGE"])
+def test_an_h100_refuses_fa4_and_cudnn_only_what_they_have_no_kernel_for(size):
+    mla = {task for task, form in FORM_OF.items() if form == "mla"}
+    for impl, refused in (("fa4", mla), ("cudnn", mla | {"L3/sliding_window"})):
+        assert {task for task in FORM_OF if refusal(task, impl, H100, size)} == refused
+
+
+@pytest.mark.parametrize("task", ["L3/gqa", "L3/mha_d64_16k_causal_backward"])
+def test_cudnn_is_never_given_a_causal_mask_on_unequal_lengths(task):
+    assert "as many keys as queries" in refusal(task, "cudnn", H100, "SMALL")

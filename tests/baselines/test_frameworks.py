@@ -1,4 +1,4 @@
-"""xla, torch and torch_compile: right on every task, and on a GPU's fast paths."""
+"""xla, torch and torch_compile: right, and on a GPU's fast paths. Attention's cases are apart."""
 
 import functools
 import re
@@ -13,17 +13,21 @@ from pallasbench.implementation import Case
 from pallasbench.measure import checker, inputs
 from pallasbench.runtimes.torch_runtime import TORCH_COMPILE
 from pallasbench.task import DTYPES, Problem
+from pallasbench.tasks import attention_cases
 from pallasbench.toolchain import deviceless
 from pallasbench.toolchain.gpus import GPUS, Mode, Target
 
 CPU = Target(Mode.CPU, GPUS["h100"])
 FRAMEWORKS = ("xla", "torch", "torch_compile")
+TASKS = [name for name, task in SUITE.tasks.items() if task not in attention_cases.TASKS]
 IN_F32_TOO = ("L1/layernorm_backward", "L1/matmul_fp8", "L2/pairwise_distance")
 
 
 def worst_share(small, impl, seeds):
     implementation = SUITE.implementations[small.task.name, impl]
     function = functools.partial(implementation.function, **small.keywords)
+    if implementation.configure:
+        function = functools.partial(function, config=implementation.configure(*small.inputs))
     program, shares = implementation.runtime.prepare(function, small.inputs, CPU), []
     for seed in seeds:
         arguments = [program.from_jax(x) for x in inputs.draw(small, seed)]
@@ -37,7 +41,7 @@ def worst_share(small, impl, seeds):
 
 
 @needs(packages.TORCH)
-@pytest.mark.parametrize("task", SUITE.tasks)
+@pytest.mark.parametrize("task", TASKS)
 def test_every_framework_is_right(task):
     for impl in FRAMEWORKS:
         assert worst_share(problem(task), impl, [0]) < 0.9, impl
@@ -56,12 +60,7 @@ def needs_more_runs(task, dtype):
 @needs(packages.TORCH)
 @pytest.mark.parametrize(
     ("task", "dtype"),
-    [
-        (t.name, dtype)
-        for t in SUITE.tasks.values()
-        for dtype in DTYPES
-        if needs_more_runs(t, dtype)
-    ],
+    [(t, dtype) for t in TASKS for dtype in DTYPES if needs_more_runs(SUITE.tasks[t], dtype)],
 )
 def test_no_seed_or_dtype_brings_a_framework_near_failing(task, dtype):
     small = problem(task, dtype)
@@ -153,7 +152,11 @@ FUSED_ON_A_GPU = {
 @needs(packages.TORCH)
 @pytest.mark.parametrize(
     "task",
-    [pytest.param(t, marks=() if t in FUSED_ON_A_GPU else pytest.mark.matrix) for t in SUITE.tasks],
+    [
+        pytest.param(t, marks=() if t in FUSED_ON_A_GPU else pytest.mark.matrix)
+        for t in TASKS
+        if t != "L3/flash_attention"  # With the other tasks whose backend is pinned.
+    ],
 )
 def test_torch_accepts_cuda_tensors_at_large(task):
     assert ops_on_a_gpu(task, "torch_compile")
