@@ -32,13 +32,13 @@ def scores_do_not_fit(problem: Problem, target: Target) -> str | None:
 
 
 def scratch_bytes(problem: Problem) -> int:
-    """Two arrays of scores, and one rearranged copy of each input."""
-    lengths = problem.lengths
+    """Two arrays of scores, and what is rearranged: the queries and the output, or all pages."""
+    lengths, copied = problem.lengths, problem.inputs[:1] * 2
     if "slots" in lengths:
-        lengths["keys"] = lengths["slots"] * lengths["page_size"]
+        lengths["keys"], copied = lengths["slots"] * lengths["page_size"], problem.inputs
     pairs = lengths["length"] ** 2 if "length" in lengths else lengths["queries"] * lengths["keys"]
     scores = lengths.get("batch", 1) * lengths["heads"] * pairs
-    copies = sum(x.size * x.dtype.itemsize for x in problem.inputs)
+    copies = sum(x.size * x.dtype.itemsize for x in copied)
     return 2 * scores * problem.outputs[0].dtype.itemsize + copies
 
 

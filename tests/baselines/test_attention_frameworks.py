@@ -40,7 +40,7 @@ def in_matrix(*values):
     ],
 )
 def test_each_form_is_right(task, dtype, impls):
-    """With no timing, a case is still checked again on new inputs, which must be staged anew."""
+    """A case that is not interpreted is checked again on new inputs, which are staged anew."""
     cases = (SUITE.case(f"L3/{task}", impl, "SMALL", dtype) for impl in impls.split())
     results = run_here(*cases, sampling=None)
     assert {impl: r.reason or r.status for impl, r in results.items()} == dict.fromkeys(
@@ -174,12 +174,8 @@ def test_xlas_memory_is_as_its_limit_reckons_and_it_makes_no_needless_pass(task,
     if task == "gqa_decode":
         function, specs = case.implementation.runtime.staged(function, specs)
     executable = jax.jit(function).lower(*deviceless.place(specs, GPUS["h100"])).compile()
-    used, reckoned = (
-        executable.memory_analysis().temp_size_in_bytes,
-        limits.scratch_bytes(case.problem),
-    )
-    assert used <= reckoned
-    assert used > 0.9 * reckoned or task == "gqa_decode"  # Whose cache is copied when staged.
+    used = executable.memory_analysis().temp_size_in_bytes
+    assert used == pytest.approx(limits.scratch_bytes(case.problem), rel=0.05)
 
     hlo = executable.as_text()
     entry = hlo[hlo.index("\nENTRY") :]

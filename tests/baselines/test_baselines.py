@@ -31,7 +31,7 @@ def refusal(task, impl, target, size="LARGE", dtype="bf16"):
         ("L3/mha_d256_4k_backward", "cudnn", "bf16", Mode.GPU, {"major": 10}, "up to 128 wide"),
         ("L3/gqa", "torch", "bf16", Mode.COMPILE, {}, "nothing to compile"),
         ("L3/flash_attention", "xla", "bf16", Mode.GPU, {"memory_bytes": 2 * 10**10}, "of 20 GB"),
-        ("L3/mha_d128_16k", "xla", "f32", Mode.COMPILE, {}, "take 70 GB, .* of 60 GB"),
+        ("L3/mha_d128_16k", "xla", "f32", Mode.COMPILE, {}, "take 69 GB, .* of 60 GB"),
         ("L3/transformer_block", "xla", "f32", Mode.GPU, {"memory_bytes": 10**9}, "of 1 GB"),
         ("L2/qk_softmax", "torch", "bf16", Mode.GPU, {"memory_bytes": 10**9}, "take 4 GB"),
         ("L2/grouped_matmul", "torch_compile", "f16", Mode.GPU, {}, "bf16 only"),
