@@ -5,58 +5,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
 from pallasbench.kernels.attention.mla_tiles import ROWS, STEP_KEYS, Bands
-from pallasbench.kernels.attention.split_kv import quotient
+from pallasbench.kernels.attention.packing import Packing
 from pallasbench.kernels.device import current_device
 
-_MOST_ROWS = 64
 _STEP_VALUES = 8192  # Of K, and as many of V: 32 KiB a step.
 _RESERVED_BYTES = 1024  # The shared memory that CUDA takes for each block.
 _SPLIT_STEPS = 5  # An estimate, in MLA's steps, of the time to write and combine partial outputs.
-
-
-@dataclass(frozen=True)
-class Packing:
-    """How the query heads of a decoding step become the rows of tiles, each with one KV head."""
-
-    kv_heads: int
-    group: int
-    head_dim: int
-
-    @classmethod
-    def of(cls, q: Any, k: Any) -> "Packing":
-        return cls(k.shape[2], q.shape[-2] // k.shape[2], q.shape[-1])
-
-    @property
-    def tiles_per_group(self) -> int:
-        return pl.cdiv(self.group, _MOST_ROWS)
-
-    @property
-    def tiles(self) -> int:
-        return self.kv_heads * self.tiles_per_group
-
-    @property
-    def heads(self) -> int:
-        return pl.cdiv(self.group, self.tiles_per_group)
-
-    @property
-    def rows(self) -> int:
-        return max(16, pl.next_power_of_2(self.heads))
-
-    def locate(self, tile: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """A tile's KV head and first query head. A group's last tile may overlap the one before."""
-        kv_head = quotient(tile, self.tiles_per_group)
-        within = (tile - kv_head * self.tiles_per_group) * self.heads
-        return kv_head, kv_head * self.group + jnp.minimum(within, self.group - self.heads)
-
-    def smem_bytes(self, keys: int, stages: int) -> int:
-        """K and V; Q, the weights and the output; and 3 KiB for reductions and barriers."""
-        staging = self.rows * (6 * self.head_dim + 2 * keys)
-        return 4 * stages * keys * self.head_dim + staging + 3 * 1024
 
 
 @dataclass(frozen=True)
@@ -78,6 +35,8 @@ class DecodeConfig:
     def choose(cls, q: Any, k: Any, _: Any = None, *tables: Any) -> "DecodeConfig":
         """Two blocks to an SM, so that one's arithmetic covers the other's waits."""
         keys = min(_STEP_VALUES // q.shape[-1], _most_keys(k, tables))
+        if Packing.of(q, k).rows == 64:  # Each warp then holds all of a step's scores.
+            keys = 32
         return cls._filling(q, k, tables, keys, blocks_per_sm=2)
 
     @classmethod

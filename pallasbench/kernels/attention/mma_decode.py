@@ -19,13 +19,14 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallasbench.kernels._vectors import store
 from pallasbench.kernels.attention import split_kv
-from pallasbench.kernels.attention.decode_configs import DecodeConfig, Packing
+from pallasbench.kernels.attention.decode_configs import DecodeConfig
 from pallasbench.kernels.attention.kv_cache import Cache, Cursor, Stream
 from pallasbench.kernels.attention.online_softmax import Softmax, along_rows, filled
+from pallasbench.kernels.attention.packing import Packing
 from pallasbench.kernels.attention.split_kv import EvenShares, quotient, row_layout
 from pallasbench.kernels.device import current_device, swizzled
-from pallasbench.kernels.streaming.tiles import store
 
 
 def attend(
@@ -46,31 +47,36 @@ def attend(
     products = _Products(packing, q.dtype, scale)
 
     def decode_body(q_gmem: Any, kv_gmems: Any, tables: Any, *refs: Any) -> None:
-        *outs, (kv_smems, barriers, q_smem, weights_smem, out_smem, lse_smem) = refs
+        *outs, (kv_smems, barriers, (q_smem, out_smem), weights_smem, lse_smem) = refs
         cache = replace(shapes, **tables)
         block = lax.axis_index("block")
         share = quotient(block, packing.tiles)
         tile = block - share * packing.tiles
-        kv_head, first_head = packing.locate(tile)
-        my_heads = pl.ds(first_head, packing.heads)
         if lengths is None:
             sequence, step, count = even.start(share)
         else:
             sequence, step, count = split_kv.uneven_start(
                 share, config.shares, sequences, lambda i: cache.steps(cache.length(i))
             )
-        columns = pl.ds(kv_head * head_dim, head_dim)
+        columns = pl.ds(packing.kv_head(tile) * head_dim, head_dim)
         stream = Stream(cache, kv_gmems, kv_smems, barriers, columns, count)
 
         def prime(turn: jax.Array, ahead: Cursor) -> Cursor:
             stream.request(turn, cache.runs(ahead))
             return cache.after(ahead, 1)
 
+        def send(slot: jax.Array, some: Any) -> None:
+            _store_heads(out_smem, outs[0].at[slot, some])
+            if split:
+                layout = row_layout(some.size, head_dim).reduce(1)
+                lse = plgpu.load(lse_smem.at[: some.size], layout=layout, optimized=False)
+                store(outs[1].at[slot, some], lse, layout)
+
         def piece(carry: Any) -> Any:
             done, at, ahead = carry
             rest = cache.steps(at.length) - at.step
             steps = jnp.minimum(rest, count - done)
-            _load_heads(q_gmem.at[at.sequence, my_heads], q_smem)
+            packing.with_heads(tile, lambda some: _load_heads(q_gmem.at[at.sequence, some], q_smem))
             queries = products.left(q_smem)
 
             def advance(i: jax.Array, carry: Any) -> Any:
@@ -93,12 +99,9 @@ def attend(
             out, softmax, ahead = lax.fori_loop(0, steps, advance, (*products.empty(), ahead))
             out_smem[...] = out * along_rows(1 / softmax.total, out)
             slot = at.sequence + (share if split else 0)
-            _store_heads(out_smem, outs[0].at[slot, my_heads])
             if split:
                 lse_smem[...] = split_kv.log2_total(softmax)
-                layout = row_layout(packing.heads, head_dim).reduce(1)
-                lse = plgpu.load(lse_smem.at[: packing.heads], layout=layout, optimized=False)
-                store(outs[1].at[slot, my_heads], lse, layout)
+            packing.with_heads(tile, functools.partial(send, slot))
             if lengths is not None:
                 for end, is_here in enumerate((at.step == 0, steps == rest)):
                     record = functools.partial(outs[2].__setitem__, (at.sequence, end), slot)
@@ -214,8 +217,10 @@ def _scratch(packing: Packing, cache: Cache, stages: int, dtype: Any) -> list[An
     return [
         (kv, kv),
         plgpu.Barrier(num_arrivals=copies, num_barriers=stages) if tma else None,
-        plgpu.SMEM((rows, head_dim), dtype, transforms=swizzled(dtype)),
+        plgpu.RefUnion(
+            plgpu.SMEM((rows, head_dim), dtype, transforms=swizzled(dtype)),
+            plgpu.SMEM((rows, head_dim), jnp.float32, transforms=swizzled(jnp.float32, 32)),
+        ),
         plgpu.SMEM((rows, cache.keys), dtype, transforms=swizzled(dtype, min(128, 2 * cache.keys))),
-        plgpu.SMEM((rows, head_dim), jnp.float32, transforms=swizzled(jnp.float32, 32)),
         plgpu.SMEM((rows,), jnp.float32),
     ]
