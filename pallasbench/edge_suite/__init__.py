@@ -1,7 +1,13 @@
 """Awkward shapes and values for the Pallas kernels. These are checked, never benchmarked."""
 
-from pallasbench.edge_suite import attention, decode, matmul, rows, streaming
+from pallasbench.edge_suite import attention, attention_tiles, decode, matmul, rows, streaming
 
 TASKS, IMPLEMENTATIONS = zip(
-    *streaming.EDGES, *rows.EDGES, *matmul.EDGES, *attention.EDGES, *decode.EDGES, strict=True
+    *streaming.EDGES,
+    *rows.EDGES,
+    *matmul.EDGES,
+    *attention.EDGES,
+    *attention_tiles.EDGES,
+    *decode.EDGES,
+    strict=True,
 )

@@ -50,7 +50,7 @@ def attend(
 ) -> tuple[jax.Array, jax.Array | None]:
     (batches, q_length, heads, head_dim), (_, kv_length, _, v_dim) = q.shape, v.shape
     warpgroups = pl.cdiv(v_dim, 128)
-    _validate(q, v, config, warpgroups)
+    _validate(q, v, config)
     stages, keys = config.k_stages, config.keys
     rows, share = ROWS // warpgroups, keys // warpgroups
     tiling = Tiling(q.shape, k.shape, ROWS, keys, scoring.causal, scoring.window)
@@ -208,7 +208,7 @@ def _make_room(
     return out, softmax
 
 
-def _validate(q: jax.Array, v: jax.Array, config: AttentionConfig, warpgroups: int) -> None:
+def _validate(q: jax.Array, v: jax.Array, config: AttentionConfig) -> None:
     where, got = "on Ampere, flash_attention", f"got q {q.shape}, v {v.shape}"
     (_, q_length, heads, head_dim), (_, kv_length, _, v_dim) = q.shape, v.shape
     if heads * head_dim >= 2**24:  # Offsets within a tile of 128 rows are 32 bits wide.
@@ -217,12 +217,15 @@ def _validate(q: jax.Array, v: jax.Array, config: AttentionConfig, warpgroups: i
         raise Unsupported(f"{where} needs lengths that are multiples of 8; {got}")
     if config.ping_pong or config.persistent or config.polynomial_keys:
         raise Unsupported(f"{where} has no ping_pong, persistent or polynomial_keys; got {config}")
-    least = 32 if v_dim == 64 else 16  # Four warps copy a whole number of 8 x 64 tiles each.
-    if config.keys not in range(least, 129, least):
-        raise Unsupported(
-            f"{where} needs keys to be a multiple of {least}, up to 128; got {config}"
-        )
+    # Besides Q, a block may hold each row's lse, and a barrier.
     free_bytes = current_device().smem_bytes - ROWS * (2 * head_dim + 4) - 8
-    room = free_bytes // (2 * config.keys * (head_dim + v_dim))
+    fitting = free_bytes // (2 * (head_dim + v_dim))
+    least = 32 if v_dim == 64 else 16  # Four warps copy a whole number of V's 8 x 64 tiles each.
+    most = min(128, fitting - fitting % least)
+    if config.keys not in range(least, most + 1, least):
+        raise Unsupported(
+            f"{where} needs keys to be a multiple of {least}, up to {most}; got {config}"
+        )
+    room = fitting // config.keys
     if config.k_stages != config.v_stages or not 1 <= config.k_stages <= room:
         raise Unsupported(f"{where} needs 1 to {room} stages, as many of K as of V; got {config}")

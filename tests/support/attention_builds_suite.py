@@ -1,0 +1,26 @@
+"""Attention with its lse, at shapes that are only ever compiled."""
+
+import functools
+from dataclasses import replace
+
+from pallasbench import kernels
+from pallasbench.edge_suite._edge import SUITE_TASKS, edge
+from pallasbench.task import Operand
+from pallasbench.tasks.attention import lengths
+
+
+def _with_lse(base, suffix, axes):
+    outputs = (*SUITE_TASKS[base].outputs, Operand("batch heads queries", dtype="float32"))
+    task, kernel = edge(base, suffix, axes, outputs=outputs)
+    function = functools.partial(kernels.flash_attention, return_lse=True)
+    return task, replace(kernel, function=function)
+
+
+TASKS, IMPLEMENTATIONS = zip(
+    # Rows are nearly as far apart as an A100 allows. Every batch holds more than 2^31 values.
+    _with_lse("L3/gqa", "huge", lengths(2, 144, 272, 2**17 - 2, 128) | {"kv_heads": 2**16 - 1}),
+    _with_lse("L3/mha_d256_4k_causal", "lse", lengths(8, 4096, 4096, 8, 256)),
+    # With no mask in the loop, ptxas loads furthest ahead.
+    _with_lse("L3/mha_d128_4k", "3072", lengths(2, 3072, 3072, 16, 128)),
+    strict=True,
+)
