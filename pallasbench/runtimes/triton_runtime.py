@@ -116,7 +116,9 @@ def on_torch(plan: Plan, gpu: Gpu) -> Callable[..., Any]:
 def _interpret(call: Launch, *arrays: jax.Array) -> Sequence[jax.Array]:
     from pallasbench.toolchain import triton_interpreter
 
-    inputs = [np.array(a).reshape(x.shape) for x, a in zip(call.inputs, arrays, strict=True)]
+    inputs = [
+        np.array(a, order="C").reshape(x.shape) for x, a in zip(call.inputs, arrays, strict=True)
+    ]
     # Whatever the kernel leaves unwritten then fails the check.
     outputs = [
         np.full(x.shape, np.nan if jnp.issubdtype(x.dtype, jnp.floating) else -1, x.dtype)

@@ -1,7 +1,4 @@
 import functools
-import json
-import subprocess
-import sys
 from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
@@ -10,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from harness import ROOT, SUITE, checkout_environment, needs, problem, run_one
+from harness import SUITE, needs, problem
 from pallasbench import Unsupported, packages
 from pallasbench.errors import WrongResult
 from pallasbench.implementation import Case
@@ -18,29 +15,19 @@ from pallasbench.runtimes import triton_runtime
 from pallasbench.runtimes.torch_runtime import TORCH
 from pallasbench.runtimes.triton_plan import Buffer, launch, record
 from pallasbench.task import Problem
+from pallasbench.tasks import attention_cases
 from pallasbench.toolchain.gpus import GPUS, Mode, Target
 from pallasbench.toolchain.mosaic_interpreter import posing_as
+from triton_cases import TENSOR_INSTRUCTIONS, TRITON, assert_right, built, configured, function_of
 
 pytestmark = needs(packages.TRITON)
 matrix = pytest.mark.matrix
 
-TRITON = {task: impl for (task, name), impl in SUITE.implementations.items() if name == "triton"}
+# The attention tasks are many, of few kernels. test_triton_attention.py takes each kernel once.
+TASKS = [task for task in TRITON if task not in {task.name for task in attention_cases.TASKS}]
 ON_TENSOR_CORES = {
     name for name, task in SUITE.tasks.items() if task.category in ("matmul", "attention", "block")
 }
-TENSOR_INSTRUCTIONS = {"a100": "mma", "h100": "wgmma", "b200": "tcgen05_mma"}
-
-
-def configured(task, **changes):
-    impl = TRITON[task]
-    return replace(impl, configure=lambda *x, **k: replace(impl.configure(*x, **k), **changes))
-
-
-def function_of(problem, gpu="h100", **changes):
-    impl = configured(problem.task.name, **changes)
-    with posing_as(GPUS[gpu]):
-        config = impl.configure(*problem.inputs, **problem.keywords)
-    return functools.partial(impl.function, **problem.keywords, config=config)
 
 
 def interpret(task, *arrays, **changes):
@@ -52,19 +39,12 @@ def interpret(task, *arrays, **changes):
     return np.asarray(out, np.float64)
 
 
-def assert_right(case, gpu):
-    result = run_one(case, gpu=gpu)
-    assert (result.status, result.reason) == ("ok", None)
-    assert (result.evidence, result.median_us) == ("interpreted", None)
-    assert result.tolerance_used < 0.5  # Truncating to bf16, not rounding, would double it.
-
-
 def test_every_task_has_a_baseline():
     assert set(TRITON) == set(SUITE.tasks)
 
 
 @matrix
-@pytest.mark.parametrize("task", TRITON)
+@pytest.mark.parametrize("task", TASKS)
 def test_every_task_is_right_in_the_interpreter(task):
     assert_right(Case(problem(task), TRITON[task]), "h100")
 
@@ -204,6 +184,11 @@ def test_it_says_why_it_cannot_run(task, dtype, gpu, reason):
         ("L1/matmul", {"k": 70}, {"tma": True}, "multiple of 16 bytes; got 140"),
         ("L1/rmsnorm_backward", {"columns": 9000}, {}, "up to 8192 columns"),
         ("L3/flash_attention", {"head_dim": 96}, {}, "head_dim among"),
+        ("L3/gqa", {"heads": 3}, {}, "multiple of its 2 KV heads"),
+        ("L3/gqa_backward", {"head_dim": 192}, {}, "head_dim among"),
+        ("L3/sliding_window", {"window": 0}, {}, "at least one key"),
+        ("L3/gqa_decode", {"queries": 2}, {}, "one query a sequence"),
+        ("L3/mla_decode_4k", {"kv_heads": 2}, {}, "one KV head"),
         ("L2/qk_softmax", {"head_dim": 96}, {}, "head_dim among"),
         ("L1/rope", {"head_dim": 96, "pairs": 48}, {}, "power of two"),
         ("L2/pwm_scan", {"motif": 40}, {}, "up to 33"),
@@ -236,12 +221,6 @@ def test_the_fingerprint_covers_what_only_a_descriptor_holds():
         return record(function_of(small), small.inputs).describe()
 
     assert described(k=320) == described(k=320) != described(k=312)
-
-
-def built(*arguments):
-    command = [sys.executable, ROOT / "tests/support/triton_builds.py", *arguments]
-    environment = checkout_environment(TRITON_INTERPRET="0")
-    return json.loads(subprocess.check_output(command, env=environment))
 
 
 def assert_fit_for_speed(task, facts, gpu, on_tensor_cores):
@@ -278,9 +257,9 @@ def test_both_launchers_start_what_was_built():
 @pytest.mark.parametrize(
     ("gpu", "dtype", "route", "tasks", "count"),
     [
-        ("a100", "bf16", "default", ["*"], 52),
-        ("h100", "f16", "default", ["*"], 53),
-        ("b200", "bf16", "default", ["*"], 53),
+        ("a100", "bf16", "default", TASKS, 52),
+        ("h100", "f16", "default", TASKS, 53),
+        ("b200", "bf16", "default", TASKS, 53),
         ("h100", "bf16", "pointers", ["L1/matmul_fp8"], 1),
         ("a100", "f32", "none", ["*norm*", "*softmax*", "*pwm*", "L1/matmul"], 14),
     ],

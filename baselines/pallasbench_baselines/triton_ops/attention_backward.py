@@ -19,7 +19,8 @@ from pallasbench_baselines.triton_ops._heads import (
 )
 
 # Queries, keys, warps and stages, by compute capability and head_dim. The first is the default.
-_DQ = {
+type _Table = dict[int, dict[int, tuple[tuple[int, int, int, int], ...]]]
+_DQ: _Table = {
     8: {
         64: ((128, 32, 4, 3), (128, 64, 4, 3), (128, 64, 8, 3), (64, 64, 4, 3)),
         128: ((128, 64, 8, 3), (128, 32, 8, 3), (64, 64, 4, 2), (64, 32, 4, 3)),
@@ -36,7 +37,7 @@ _DQ = {
         256: ((128, 32, 8, 2), (128, 32, 4, 2), (64, 64, 4, 2)),
     },
 }
-_DKV = {
+_DKV: _Table = {
     8: {
         64: ((32, 128, 4, 3), (64, 128, 8, 3), (64, 64, 4, 3), (32, 64, 4, 3)),
         128: ((32, 128, 8, 3), (32, 128, 8, 4), (64, 64, 8, 3), (32, 64, 4, 3)),

@@ -76,16 +76,17 @@ class LatentConfig:
         """The heuristic's choice comes first."""
         device, (batch, queries, heads, _), keys = current_device(), q.shape, k.shape[1]
 
-        def split(tile_q: int, tile_k: int, num_warps: int, num_stages: int) -> Self:
+        def splits(tile_q: int) -> int:
             """An SM holds one program, whose start and end cost as much as a short span."""
             tiles = batch * cdiv(queries * heads, tile_q)
-            splits = min(
+            return min(
                 range(1, max(keys // _SHORTEST_SPAN, 1) + 1),
                 key=lambda n: cdiv(tiles * n, device.sms) * (keys / n + _SHORTEST_SPAN),
             )
-            return cls(tile_q, tile_k, num_warps, num_stages, device.major in (9, 10), splits)
 
-        configs = [split(*tile) for tile in _LATENT_TILES.get(device.major, _LATENT_TILES[8])]
+        tma = device.major in (9, 10)
+        table = _LATENT_TILES[device.major if tma else 8]
+        configs = [cls(*tile, tma, splits(tile[0])) for tile in table]
         best = configs[0].splits
         others = (replace(configs[0], splits=n) for n in (1, 2 * best) if queries == 1)
         return distinct(*configs, *others)
