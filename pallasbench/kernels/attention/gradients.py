@@ -116,21 +116,24 @@ def base2(lse: jax.Array) -> jax.Array:
 
 def weights_of(
     products: jax.Array,
-    lse2: jax.Array,
+    lse2: jax.Array | Callable[[], jax.Array],
     scoring: Scoring,
     mask: Callable[[jax.Array], jax.Array] | None = None,
     *,
     transposed: bool,
 ) -> tuple[jax.Array, jax.Array]:
-    """From raw q.k: P, and P times the slope of the cap, which is P again if there is none."""
-    factor, slope = scoring.scale, None
-    if (cap := scoring.softcap) is not None:
-        products = jnp.tanh(products * (scoring.scale / cap))
-        factor, slope = cap, 1 - products * products
+    """From raw q.k: P, and P times the slope of the cap, which is P again if there is none.
+
+    A function that loads `lse2` is called after the mask, which spares registers.
+    """
+    cap = scoring.softcap
+    x = products if cap is None else jnp.tanh(products * (scoring.scale / cap))
     if mask:
-        products = mask(products)
-    weights = jnp.exp2(products * (factor * LOG2_E) - _per_query(lse2, products, transposed))
-    return weights, weights if slope is None else weights * slope
+        x = mask(x)
+    offsets = _per_query(lse2() if callable(lse2) else lse2, x, transposed)
+    weights = jnp.exp2(x * ((cap or scoring.scale) * LOG2_E) - offsets)
+    # A slope taken before the mask would need registers across it. After it, some are -inf.
+    return weights, weights if cap is None else weights * jnp.maximum(1 - x * x, 0)
 
 
 def score_gradients(

@@ -91,7 +91,8 @@ class _Consumer:
 
     def sum_dv(self, passing: Ring, passed_smem: Any) -> None:
         def operands(k_rows: Any, block: _Queries, step: Step, place: jax.Array) -> Any:
-            weights, sloped = step.weights(_product(k_rows, block.q), _by_column(block.lse2))
+            scores = _product(k_rows, block.q)
+            weights, sloped = step.weights(scores, _by_column(block.lse2))
             _, passed = passing.claim(place)
             passed_smem[...] = sloped
             plgpu.barrier_arrive(passed)

@@ -116,7 +116,7 @@ def query_gradients(
                 _, dscores = step.gradients(
                     (q_rows, k_block),
                     (dout_rows, v_block),
-                    lambda: lse2,
+                    lse2,
                     -delta,
                     turns,
                     before_scores=end_last_step,

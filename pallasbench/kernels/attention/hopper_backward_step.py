@@ -53,7 +53,7 @@ class Step:
     offset: Any
     i: jax.Array
 
-    def weights(self, products: jax.Array, lse2: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def weights(self, products: jax.Array, lse2: Any) -> tuple[jax.Array, jax.Array]:
         """As `weights_of`. Only a block on an edge is masked."""
         sweep, band, transposed = self.sweep, self.sweep.band, self.sweep.transposed
 
@@ -75,16 +75,20 @@ class Step:
         self,
         scored: tuple[Any, Any],
         valued: tuple[Any, Any],
-        lse2: Callable[[], jax.Array],
+        lse2: Any,
         minus_delta: jax.Array,
         turns: Turns,
         *,
         before_scores: Callable[[], Any] = lambda: None,
         before_values: Callable[[], Any] = lambda: None,
     ) -> tuple[jax.Array, jax.Array]:
-        """P and dS in 16 bits. S is the product of the `scored` buffers, and dP of the `valued`."""
+        """P and dS in 16 bits. S is the product of the `scored` buffers, and dP of the `valued`.
+
+        Only a transposed sweep has a use for P, and may rely on it.
+        """
         dtype, shape = scored[0].dtype, (ROWS, self.sweep.columns)
-        apart = self.sweep.transposed and self.sweep.scoring.softcap is not None
+        # With a cap, dV and dK need different weights, and there is no room to keep both.
+        weigh_later = self.sweep.transposed and self.sweep.scoring.softcap is not None
 
         def issue(dweights_acc: Any, scores_acc: Any) -> jax.Array:
             plgpu.wgmma(scores_acc, scored[0], scored[1].T)
@@ -94,26 +98,26 @@ class Step:
             return plgpu.wgmma_accumulator_load(scores_acc, wait_n=1)
 
         def overlap(refs: Any) -> None:
-            dweights_acc, weights_ref, sloped_ref = refs
+            dweights_acc, kept_ref = refs
             before_scores()
             turns.take()
             # ptxas spares the clearing only of an accumulator that is made just before its wgmma.
             scores = pl.run_scoped(lambda acc: issue(dweights_acc, acc), sums(shape))
-            weights, sloped = self.weights(scores, lse2())
+            if weigh_later:
+                kept_ref[...] = scores
+                return
             # This scope ends by waiting for dP, which must come after the exponentials. The
-            # barriers hold LLVM to that order, and the block's end holds ptxas to it.
-            if apart:
-                weights_ref[...] = lax.optimization_barrier(weights.astype(dtype))
-            sloped_ref[...] = lax.optimization_barrier(sloped)
+            # barrier holds LLVM to that order, and the block's end holds ptxas to it.
+            kept_ref[...] = lax.optimization_barrier(self.weights(scores, lse2)[1])
             end_basic_block()
 
         # dP's registers would have to be cleared. Starting them at -delta saves the subtraction.
         start = lax.broadcast_in_dim(minus_delta, shape, [1 if self.sweep.transposed else 0])
-        zeros = filled(shape, 0, plgpu.Layout.WGMMA)
-        differences, weights, sloped = pl.run_state(overlap)(
-            (plgpu.ACC.init(start), zeros.astype(dtype), zeros)
+        differences, kept = pl.run_state(overlap)(
+            (plgpu.ACC.init(start), filled(shape, 0, plgpu.Layout.WGMMA))
         )
-        return weights if apart else sloped.astype(dtype), (sloped * differences).astype(dtype)
+        weights, sloped = self.weights(kept, lse2) if weigh_later else (kept, kept)
+        return weights.astype(dtype), (sloped * differences).astype(dtype)
 
 
 def retire(ring: Ring, step: Any, steps_taken: Any) -> None:
