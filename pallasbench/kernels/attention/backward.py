@@ -65,7 +65,8 @@ def _validate(
     require_widths(head_dim, v.shape[3])
     if queries % 8 or k.shape[1] % 8:
         raise Unsupported(f"{_NAME} needs lengths that are multiples of 8; {got}")
-    if not dout.shape == out.shape == (shape := (*q.shape[:3], v.shape[3])):
+    shape = (*q.shape[:3], v.shape[3])
+    if not dout.shape == out.shape == shape:
         raise Unsupported(f"{_NAME} needs dout and out {shape}; got {dout.shape} and {out.shape}")
     if lse.shape != (batches, heads, queries) or lse.dtype != jnp.float32:
         raise Unsupported(

@@ -64,7 +64,7 @@ def _choose_hopper(
 ) -> AttentionBackwardConfig:
     """The longest steps that do not spill."""
     head_dim = q_shape[-1]
-    sizes = {64: (128, 4, 128, 4), 128: (128, 2, 64, 3), 192: (64, 2, 64, 2), 256: (64, 2, 64, 2)}
+    sizes = {64: (128, 4, 128, 4), 128: (128, 2, 64, 3), 192: (64, 2, 64, 3), 256: (64, 2, 64, 2)}
     config = AttentionBackwardConfig(*sizes[head_dim], ping_pong=True)
     if head_dim in (128, 192) and k_shape[1] > 4096:
         # A third stage takes the place of dQ's own buffer, which matters less as tiles lengthen.
@@ -86,7 +86,7 @@ def _hopper_candidates(
 ) -> Iterator[AttentionBackwardConfig]:
     """One change at a time."""
     dq = {64: [(128, 2), (64, 4)], 128: [(128, 2), (128, 3), (64, 4)], 192: [(64, 2), (64, 3)]}
-    dkv = {64: [(128, 2), (64, 4)], 128: [(64, 2), (64, 4)], 192: [(64, 3), (64, 4)]}
+    dkv = {64: [(128, 2), (64, 4)], 128: [(64, 2), (64, 4)], 192: [(64, 2), (64, 3)]}
     changes: list[dict[str, Any]] = [
         {},
         {"ping_pong": False},

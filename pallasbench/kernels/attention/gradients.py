@@ -64,7 +64,7 @@ class Band:
     def queries_seeing(self, first_key: Any, keys: int, block: int) -> Span:
         """The blocks of queries that see these keys.
 
-        A ragged last block may be clear: an lse of +inf hides the queries beyond the end.
+        A ragged last block may be clear: beyond the end, let lse be +inf, or all operands 0.
         """
         blocks = pl.cdiv(self.q_length, block)
         if not self.scoring.causal:

@@ -207,7 +207,8 @@ def _buffers(k: Any, v: Any, split: bool, config: AttentionBackwardConfig) -> tu
     own = [buffer(x, 1 if split else CONSUMERS, ROWS) for x in (k, v)]
     # The padding keeps the rows that a half-warp touches in different banks.
     passed = [plgpu.SMEM((ROWS, config.dkv_queries + 8), jnp.float32, transforms=())] * split
-    for buffers in own * 2, own:
+    # Split consumers would store dV through K's buffer, and dK through V's.
+    for buffers in (own * 2, own) if k.shape == v.shape else (own * 2,):
         if pipeline.fits(*slots, *buffers, *passed):
             return slots, buffers, passed
     raise Unsupported(f"shared memory cannot hold that many dkv_stages and queries; got {config}")

@@ -43,7 +43,7 @@ def query_gradients(
     scoring: Scoring,
     config: AttentionBackwardConfig,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """dQ, and the base-2 lse and minus delta, each (B, H, Sq)."""
+    """dQ, and the base-2 lse and minus delta, each (B, H, Sq) padded to whole tiles."""
     keys = config.dq_keys
     sweep = Sweep(q.shape, k.shape, scoring, _TILE, keys, config.persistent, transposed=False)
     slots, own, staging = _buffers(q, v, config)
@@ -157,7 +157,9 @@ def query_gradients(
         plgpu.Barrier(num_arrivals=3, num_barriers=CONSUMERS),
         plgpu.Barrier(num_barriers=CONSUMERS),
     ]
-    results = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (q, lse, lse)]
+    # Mosaic clips a contiguous store only at the end of the whole array, not at that of a head.
+    padded = jax.ShapeDtypeStruct((*lse.shape[:2], pl.cdiv(q.shape[1], _TILE) * _TILE), lse.dtype)
+    results = [jax.ShapeDtypeStruct(q.shape, q.dtype), padded, padded]
     kernel = pipeline.launch(attention_dq_body, sweep, results, [slots, own, staging, *barriers])
     dq, lse2, minus_delta = kernel(dout, q, k, v, out, lse)
     return dq, lse2, minus_delta

@@ -32,7 +32,7 @@ def fits(*buffers: Any) -> bool:
 
 
 def _part(gmem: Any, smem: Any, batch: Any, head: Any, first: Any) -> Any:
-    """As much of an operand as fills `smem`. Beyond the end, TMA reads zeros and writes nothing."""
+    """As much of an operand as fills `smem`. Beyond the end, TMA reads zeros."""
     if gmem.dtype == jnp.float32:  # Statistics, whose last axis is the sequence.
         return gmem.at[batch, head, pl.ds(first, smem.shape[-1])]
     return gmem.at[batch, pl.ds(first, smem.shape[0]), head]

@@ -70,8 +70,8 @@ class Sweep:
         meeting = self.band.queries_seeing if self.transposed else self.band.keys_seen
         span = meeting(first_row, self.rows, self.columns)
         steps = span.steps * (self._group if self.transposed else 1)
-        # A long tile sweeps towards the diagonal and a short one away from it. All the pairs of a
-        # head then read the same block at the same time, and need not keep a whole head in L2.
+        # A long tile sweeps towards the diagonal and a short one away from it. A head's pairs then
+        # read only two blocks at any time, and need not keep the whole head in L2.
         return Tile(batch, head, first_row, span, steps, short != self.transposed)
 
     def source(self, tile: Tile, i: jax.Array) -> tuple[jax.Array, jax.Array]:
