@@ -61,7 +61,8 @@ def _varlen(
 
 def _stage_paged(*inputs: Array) -> Any:
     """Adds each sequence's number of queries, which XLA would fill in with a kernel of its own."""
-    return *inputs, jnp.full(*inputs[0].shape[:2], jnp.int32)
+    batch, queries = inputs[0].shape[:2]
+    return *inputs, jnp.full(batch, queries, jnp.int32)
 
 
 def _paged(
