@@ -31,7 +31,7 @@ _KERNELS_BY_CONFIG: dict[Any, str] = {
         "linear_bias_relu swiglu geglu grouped_matmul pairwise_distance"
     ),
     kernels.QkSoftmaxConfig: "qk_softmax",
-    kernels.AttentionConfig: "flash_attention",
+    kernels.AttentionConfig: "flash_attention varlen_attention",
     kernels.DecodeConfig: "decode_attention paged_attention",
     kernels.MlaConfig: "mla_attention",
     kernels.AttentionBackwardConfig: "flash_attention_backward",

@@ -12,6 +12,7 @@ from pallasbench.kernels.attention.decode_configs import DecodeConfig, MlaConfig
 from pallasbench.kernels.attention.flash import flash_attention
 from pallasbench.kernels.attention.mla import mla_attention
 from pallasbench.kernels.attention.qk_softmax import qk_softmax
+from pallasbench.kernels.attention.varlen import varlen_attention
 from pallasbench.kernels.blocks import (
     MlpConfig,
     SelfAttentionConfig,
@@ -161,4 +162,5 @@ __all__ = [
     "tanh",
     "transformer_block",
     "triangle_update",
+    "varlen_attention",
 ]

@@ -26,16 +26,18 @@ class Ring:
     released: Any
 
     @staticmethod
-    def barriers(slots: int, copies: int = 1, cluster_axis: str | None = None) -> tuple[Any, Any]:
+    def barriers(
+        slots: int, copies: int = 1, cluster_axis: str | None = None, consumers: int = CONSUMERS
+    ) -> tuple[Any, Any]:
         """Scratch types for a ring whose slots each take `copies` TMA copies.
 
         With multicast, a copy lands in every block of the cluster, so all must release the slot.
         """
         filled = plgpu.Barrier(num_arrivals=copies, num_barriers=slots)
         if cluster_axis is None:
-            return filled, plgpu.Barrier(num_arrivals=CONSUMERS, num_barriers=slots)
+            return filled, plgpu.Barrier(num_arrivals=consumers, num_barriers=slots)
         return filled, plgpu.ClusterBarrier(
-            collective_axes=(cluster_axis,), num_arrivals=CONSUMERS, num_barriers=slots
+            collective_axes=(cluster_axis,), num_arrivals=consumers, num_barriers=slots
         )
 
     @property

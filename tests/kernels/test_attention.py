@@ -42,7 +42,6 @@ def qkv(queries, keys, heads=2, head_dim=128):
 
 
 QKV, QK = qkv(256, 256), [bf16(2, 256, 128)] * 2
-causal_attention = functools.partial(flash_attention, causal=True)
 
 
 @pytest.mark.parametrize(
@@ -53,10 +52,9 @@ causal_attention = functools.partial(flash_attention, causal=True)
         (flash_attention, [QKV[0], *qkv(256, 256, heads=3)[1:]], "a multiple of k's"),
         (flash_attention, qkv(256, 256, head_dim=96), "64, 128 or 256"),
         (flash_attention, qkv(256, 199), "multiples of 8"),
-        (flash_attention, qkv(64, 256), "from 128 up"),
         (flash_attention, qkv(256, 256, heads=0), "a head or more"),
-        (causal_attention, qkv(256, 128), "as many keys"),
-        (causal_attention, qkv(256, 320), "multiple of 128 more"),
+        (functools.partial(flash_attention, window=8), QKV, "causal=True"),
+        (functools.partial(flash_attention, softcap=0), QKV, "positive"),
         (qk_softmax, [QK[0], bf16(1, 256, 128)], "alike but for S"),
         (qk_softmax, [bf16(2, 256, 32)] * 2, "64 or 128"),
         (qk_softmax, [bf16(2, 199, 128), QK[1]], "multiple of 8"),
@@ -76,8 +74,12 @@ def test_a_refused_operand_is_told_the_constraint(kernel, operands, constraint):
         ("a100", AttentionConfig(1, 1, False, False, keys=40), "multiple of 16"),
         ("a100", AttentionConfig(2, 1, False, False), "as many of K as of V"),
         ("a100", AttentionConfig(3, 3, False, False), "1 to 2 stages"),
-        ("h100", AttentionConfig(3, 3, True, True), "5 in all"),
-        ("h100", AttentionConfig(2, 2, True, True, keys=64), "128 keys a step"),
+        ("a100", AttentionConfig(1, 1, False, False, keys=48, cluster=2), "only Hopper"),
+        ("h100", AttentionConfig(4, 3, True, True), "fit shared memory"),
+        ("h100", AttentionConfig(2, 2, True, True, keys=192), "from 64 to 176"),
+        ("h100", AttentionConfig(2, 2, True, True, rows=192), "from 64 to 80"),
+        ("h100", AttentionConfig(2, 2, True, True, cluster=4), "cluster of 1 or 2"),
+        ("h100", AttentionConfig(2, 2, True, True, packed_heads=2), "group of 1 heads"),
         ("b200", AttentionConfig(3, 2, True, True), "4 in all"),
         ("b200", AttentionConfig(2, 2, False, True), "ping_pong"),
         ("b200", AttentionConfig(2, 2, True, True, polynomial_keys=20), "multiple of 8"),
@@ -134,11 +136,13 @@ def test_tiles_cover_every_query_and_mask_just_the_steps_that_need_it(
         seen = visible[first_row : first_row + rows]
         assert len(seen) == rows or not slide_back
         assert kv_head == head // 2
+        assert tiling.masks_several or end - clear_end <= 1
         assert start <= clear_start <= clear_end <= end
         assert list(range(start, end)) == list(np.flatnonzero(seen.any(axis=(0, 2))))
         assert list(range(clear_start, clear_end)) == list(np.flatnonzero(seen.all(axis=(0, 2))))
     assert covered.all()
     if causal:
+        assert list(tiling.lengths()) == list(np.maximum(tiles[:, -1] - tiles[:, 4], 1))
         assert list(tiles[:, -1]) == sorted(tiles[:, -1], reverse=True)
 
 
@@ -250,7 +254,7 @@ def test_amperes_weights_stay_in_registers(tmp_path):
 def test_hoppers_exponentials_run_beside_a_wgmma(tmp_path):
     """ptxas is free to move the wait for P V above the softmax, which would end the overlap."""
     code = sass.disassemble(compiled("h100", tmp_path))
-    window = re.search(r"DEPBAR\.LE gsb0, 0x1(.*?)DEPBAR\.LE gsb0, 0x0", code, re.DOTALL)
+    window = re.search(r"DEPBAR\.LE gsb0, 0x[12](.*?)DEPBAR\.LE gsb0, 0x0", code, re.DOTALL)
     assert window[1].count("MUFU.EX2") >= 64
 
 

@@ -1,10 +1,15 @@
 """The attention kernels' configurations: what is chosen on each GPU, and what is worth trying."""
 
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from jax.experimental import pallas as pl
+
+from pallasbench.errors import Unsupported
+from pallasbench.kernels.attention.scoring import HEAD_DIMS
 from pallasbench.kernels.device import current_device
 
 _FLAGS = (True, False)
@@ -19,8 +24,11 @@ class AttentionConfig:
         ping_pong: Two warpgroups take turns at the tensor cores. Never on Ampere, and always on
             Blackwell.
         persistent: A block on each SM takes one tile after another. Not on Ampere.
-        keys: Keys in a block of K. Only Ampere can change it.
-        polynomial_keys: On Blackwell, how many of those get their exponential from a polynomial.
+        keys: Keys in a block of K. Blackwell cannot change it.
+        polynomial_keys: How many of those get their exponential from a polynomial. Not on Ampere.
+        rows: Query rows a block, 64 to a warpgroup. Only Hopper can change this and the next two.
+        cluster: Blocks that take one tile together, and share each load of K and V.
+        packed_heads: Query heads of one group that share out a tile's rows.
     """
 
     k_stages: int
@@ -29,17 +37,18 @@ class AttentionConfig:
     persistent: bool
     keys: int = 128
     polynomial_keys: int = 0
+    rows: int = 128
+    cluster: int = 1
+    packed_heads: int = 1
 
     @classmethod
-    def choose(cls, q: Any, k: Any = None, v: Any = None, **keywords: Any) -> "AttentionConfig":
+    def choose(cls, q: Any, *operands: Any, **keywords: Any) -> "AttentionConfig":
         """Takes the kernel's operands and keywords. K and V are like Q unless they are given."""
-        return next(_search(q, k, v, **keywords))
+        return next(_search(q, *operands, **keywords))
 
     @classmethod
-    def candidates(
-        cls, q: Any, k: Any = None, v: Any = None, **keywords: Any
-    ) -> Iterator["AttentionConfig"]:
-        return iter(dict.fromkeys(_search(q, k, v, **keywords)))
+    def candidates(cls, q: Any, *operands: Any, **keywords: Any) -> Iterator["AttentionConfig"]:
+        return iter(dict.fromkeys(_search(q, *operands, **keywords)))
 
 
 class _Problem(NamedTuple):
@@ -49,21 +58,34 @@ class _Problem(NamedTuple):
     causal: bool
     window: int | None
     softcap: float | None
+    varlen: bool  # Then the shapes are of sequences of the mean length.
 
 
 def _search(
     q: Any,
-    k: Any,
-    v: Any,
+    k: Any = None,
+    v: Any = None,
+    starts: Any = None,
     *,
     causal: bool = False,
     window: int | None = None,
     softcap: float | None = None,
+    longest: int | None = None,
     **_: Any,
 ) -> Iterator[AttentionConfig]:
     """The heuristic's choice, and then what else is worth trying."""
     k = q if k is None else k
-    problem = _Problem(q.shape, k.shape, (k if v is None else v).shape, causal, window, softcap)
+    shapes = q.shape, k.shape, (k if v is None else v).shape
+    if (widths := (shapes[0][-1], shapes[2][-1])) not in HEAD_DIMS:
+        raise Unsupported(
+            "attention needs a head dimension of 64, 128 or 256, or 192 with 128 for v; "
+            f"got {widths}"
+        )
+    if starts is not None:
+        count = max(starts.shape[0] - 1, 1)
+        mean = min(pl.cdiv(q.shape[0], count), longest or q.shape[0])
+        shapes = tuple((count, mean, *shape[1:]) for shape in shapes)
+    problem = _Problem(*shapes, causal, window, softcap, starts is not None)
     return {8: _on_ampere, 10: _on_blackwell}.get(current_device().major, _on_hopper)(problem)
 
 
@@ -93,11 +115,57 @@ def _on_blackwell(problem: _Problem) -> Iterator[AttentionConfig]:
 
 
 def _on_hopper(problem: _Problem) -> Iterator[AttentionConfig]:
-    # K is released only after the softmax, so it gets the odd stage.
-    stages = 2 if problem.q_shape[-1] > 64 else 3
-    yield (chosen := AttentionConfig(stages + 1, stages, True, not problem.causal))
-    for stages, turns, persistent in itertools.product((chosen.k_stages, 2), _FLAGS, _FLAGS):
-        yield replace(chosen, k_stages=stages, ping_pong=turns, persistent=persistent)
+    head_dim, kv_length = problem.q_shape[3], problem.k_shape[1]
+    # Keys, and stages of K and V. Long steps read Q less often, but waste more at an edge.
+    steps = {
+        64: [(128, 4, 3), (128, 2, 2)],
+        128: [(128, 3, 2), (160, 2, 2), (176, 2, 2), (128, 2, 3), (128, 2, 2)],
+        192: [(128, 2, 2), (96, 2, 2), (96, 2, 3)],
+        256: [(80, 2, 2), (64, 2, 2)],
+    }[head_dim]
+    if problem.varlen:
+        steps = [step for step in steps if step[0] % 64 == 0]
+    elif head_dim == 128 and not problem.causal and -kv_length % 160 <= kv_length / 50:
+        steps.insert(0, (160, 2, 2))
+    shapes = sorted(_hopper_tiles(problem), key=lambda shape: _hopper_cost(problem, *shape))
+
+    def config(step: tuple[int, int, int], shape: tuple[int, int, int]) -> AttentionConfig:
+        keys, k_stages, v_stages = step
+        return AttentionConfig(k_stages, v_stages, True, True, keys, 0, *shape)
+
+    yield (chosen := config(steps[0], shapes[0]))
+    yield from (config(step, shapes[0]) for step in steps)
+    yield from (config(steps[0], shape) for shape in shapes[:4])
+    if head_dim == 64 or problem.softcap:  # The special-function unit is then the busiest.
+        yield from (replace(chosen, polynomial_keys=keys) for keys in (16, 32))
+    if not problem.varlen:
+        yield from (replace(chosen, ping_pong=False), replace(chosen, persistent=False))
+
+
+def _hopper_tiles(problem: _Problem) -> Iterator[tuple[int, int, int]]:
+    """Every `rows`, `cluster` and `packed_heads` that the problem allows."""
+    (_, _, heads, head_dim), kv_heads = problem.q_shape, problem.k_shape[2]
+    group = max(heads // max(kv_heads, 1), 1)
+    for rows, cluster in itertools.product((128, 192) if head_dim == 64 else (128,), (1, 2)):
+        for packed in range(1, min(group, rows * cluster // 8) + 1):
+            span, odd = divmod(rows * cluster, packed)
+            if group % packed == odd == 0 and (span % 64 == 0 or span in (8, 16, 32)):
+                yield rows, cluster, packed
+
+
+def _hopper_cost(problem: _Problem, rows: int, cluster: int, packed: int) -> float:
+    """The rows that an SM works through, weighted by a guess at what each choice is worth."""
+    batches, queries, heads, head_dim = problem.q_shape
+    span = rows * cluster // packed
+    positions = (queries + 3.5) / span + 0.5 if problem.varlen else pl.cdiv(queries, span)
+    rounds = batches * heads // packed * positions / max(current_device().sms // cluster, 1)
+    # Causal tiles even out the last round, but a tall one wastes more above the diagonal.
+    rounds = max(rounds, 1) if problem.causal else math.ceil(rounds)
+    weight = (0.9 if rows == 192 else 1) * (1.05 if span < 64 else 1)
+    if cluster > 1:  # It halves the reads of L2, which only a long run of wide heads strains.
+        pays = head_dim > 64 and rounds > 4 and not (problem.causal and span > rows)
+        weight *= 0.98 if pays else 1.05
+    return float(rounds * rows * weight)
 
 
 @dataclass(frozen=True)

@@ -1,17 +1,21 @@
-"""Attention, forward: its limits, and the choice of a kernel for each GPU."""
+"""Attention: its limits, its gradient, and the choice of a kernel for each GPU."""
 
+import functools
+from dataclasses import asdict
 from typing import Any
 
 import jax
+from jax import lax
 
 from pallasbench.errors import Unsupported
 from pallasbench.kernels.attention import ampere_attention, blackwell_attention, hopper_attention
+from pallasbench.kernels.attention.backward import flash_attention_backward
+from pallasbench.kernels.attention.backward_config import AttentionBackwardConfig
 from pallasbench.kernels.attention.configs import AttentionConfig
-from pallasbench.kernels.attention.scoring import Scoring
+from pallasbench.kernels.attention.scoring import HEAD_DIMS, Scoring
 from pallasbench.kernels.device import HALF_DTYPES, current_device, require_dtype
 
 _KERNELS = {8: ampere_attention.attend, 9: hopper_attention.attend, 10: blackwell_attention.attend}
-_HEAD_DIMS = ((64, 64), (128, 128), (192, 128), (256, 256))  # Of q and k, and of v.
 
 
 def flash_attention(
@@ -25,8 +29,11 @@ def flash_attention(
     scale: float | None = None,
     return_lse: bool = False,
     config: AttentionConfig | None = None,
+    backward_config: AttentionBackwardConfig | None = None,
 ) -> Any:
     """softmax(Q K^T / sqrt(D)) V over (B, S, H, D). K and V may have fewer heads than Q.
+
+    `jax.grad` runs `flash_attention_backward`, with `backward_config`.
 
     Args:
         causal: Masks the future, aligned to the last row. A row that sees no key gives zeros.
@@ -34,6 +41,7 @@ def flash_attention(
         softcap: Scaled scores become `softcap * tanh(score / softcap)`.
         scale: In place of 1 / sqrt(D).
         return_lse: Also gives each row's log of its sum of exponentials, as (B, H, S) in f32.
+            No gradient flows through it.
     """
     _validate(q, k, v)
     if (major := current_device().major) not in _KERNELS:
@@ -44,8 +52,25 @@ def flash_attention(
     config = config or AttentionConfig.choose(
         q, k, v, causal=causal, window=window, softcap=softcap
     )
-    out, lse = _KERNELS[major](q, k, v, scoring, config, return_lse)
-    return (out, lse) if return_lse else out
+    if major != 9 and (config.rows, config.cluster, config.packed_heads) != (128, 1, 1):
+        raise Unsupported(f"only Hopper can change rows, cluster or packed_heads; got {config}")
+    kernel = functools.partial(_KERNELS[major], scoring=scoring, config=config)
+
+    @jax.custom_vjp
+    def attend(*qkv: jax.Array) -> Any:
+        return kernel(*qkv, with_lse=return_lse)
+
+    def forward(*qkv: jax.Array) -> Any:
+        out, lse = kernel(*qkv, with_lse=True)
+        return (out, lse if return_lse else None), (*qkv, out, lse)
+
+    def backward(saved: Any, cotangents: Any) -> Any:
+        dout, _ = cotangents
+        return flash_attention_backward(dout, *saved, **asdict(scoring), config=backward_config)
+
+    attend.defvjp(forward, backward)
+    out, lse = attend(q, k, v)
+    return (out, lax.stop_gradient(lse)) if return_lse else out
 
 
 def _validate(q: jax.Array, k: jax.Array, v: jax.Array) -> None:
@@ -57,7 +82,7 @@ def _validate(q: jax.Array, k: jax.Array, v: jax.Array) -> None:
             f"flash_attention needs (B, S, H, D) operands of one B, and k and v alike but for D; "
             f"{got}"
         )
-    if q.shape[3] != k.shape[3] or (k.shape[3], v.shape[3]) not in _HEAD_DIMS:
+    if q.shape[3] != k.shape[3] or (k.shape[3], v.shape[3]) not in HEAD_DIMS:
         raise Unsupported(
             "flash_attention needs a head dimension of 64, 128 or 256, or 192 with 128 for v; "
             f"{got}"

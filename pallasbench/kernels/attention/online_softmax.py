@@ -1,5 +1,6 @@
 """Softmax over scores that arrive a block of keys at a time."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -7,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallasbench.kernels._inline import any_in_warp
 from pallasbench.kernels.activations import LOG2_E
 
 # The peak of a row that has seen no key. With -inf, its weights would be exp2(-inf + inf).
@@ -90,6 +92,45 @@ class Softmax(NamedTuple):
     def lse(self) -> jax.Array:
         """The natural log of each row's sum of exponentials, which is -inf if it saw no key."""
         return self.peak * (1 / LOG2_E) + jnp.log(self.total)
+
+
+class LaneSoftmax(NamedTuple):
+    """A lagging `Softmax` over wgmma's scores, whose usual step passes nothing between threads.
+
+    Four threads share a row. Each keeps `totals` of its own, as a strip of 8 columns, and they
+    compare peaks only when one of them has outgrown the headroom.
+    """
+
+    peak: jax.Array
+    totals: jax.Array
+
+    @classmethod
+    def fitting(cls, scores: jax.Array, scale: float) -> "LaneSoftmax":
+        peak = jnp.maximum(scores.max(axis=1) * scale, _NO_PEAK)
+        return cls(peak, filled((len(scores), 8), 0, plgpu.Layout.WGMMA))
+
+    def lag(self, scores: jax.Array, scale: float) -> tuple["LaneSoftmax", jax.Array]:
+        """Makes room for `scores`, and gives the factor for earlier weights, which is mostly 1."""
+        highest = _fold(jnp.maximum, scores) * scale
+
+        def rise() -> tuple[LaneSoftmax, jax.Array]:
+            peak = jnp.maximum(self.peak, highest.max(axis=1))
+            rescale = jnp.exp2(self.peak - peak)
+            return LaneSoftmax(peak, self.totals * along_rows(rescale, highest)), rescale
+
+        outgrown = highest > along_rows(self.peak + _HEADROOM, highest)
+        ones = filled(self.peak.shape, 1, plgpu.Layout.WGMMA.reduce(1))
+        return lax.cond(any_in_warp(outgrown, plgpu.Layout.WGMMA), rise, lambda: (self, ones))
+
+    def including(self, weights: jax.Array) -> "LaneSoftmax":
+        return LaneSoftmax(self.peak, self.totals + _fold(jnp.add, weights))
+
+    def joined(self) -> Softmax:
+        return Softmax(self.peak, self.totals.sum(axis=1))
+
+
+def _fold(operation: Any, x: jax.Array) -> jax.Array:
+    return functools.reduce(operation, (x[:, i : i + 8] for i in range(0, x.shape[1], 8)))
 
 
 def hide(scores: jax.Array, layout: Any, room: Any, *, before: bool = False) -> jax.Array:

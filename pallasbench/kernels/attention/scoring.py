@@ -8,6 +8,8 @@ import jax.numpy as jnp
 from pallasbench.errors import Unsupported
 from pallasbench.kernels.activations import LOG2_E
 
+HEAD_DIMS = ((64, 64), (128, 128), (192, 128), (256, 256))  # Of q and k, and of v.
+
 
 @dataclass(frozen=True)
 class Scoring:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 
@@ -66,6 +67,21 @@ class Tiling:
     def masked(self) -> bool:
         return self.causal or self.kv_length % self.keys != 0
 
+    @property
+    def masks_several(self) -> bool:
+        """Whether a tile can need a mask on other blocks of keys than its last."""
+        aligned = self.keys % self.rows == (self.kv_length - self.q_shape[1]) % self.rows == 0
+        return self.causal and (self.window is not None or not aligned)
+
+    def lengths(self) -> np.ndarray:
+        """The steps of each causal tile that `locate` gives, with `never_empty`, on the host."""
+        fewest = (
+            np.arange(0, self.q_shape[1], self.rows)[::-1] + 1 + self.kv_length - self.q_shape[1]
+        )
+        end = -(-np.clip(fewest + self.rows - 1, 1, self.kv_length) // self.keys)
+        start = np.maximum(fewest - (self.window or self.kv_length), 0) // self.keys
+        return np.resize(np.repeat(end - start, self._heads_together()), self.tiles)
+
     def blocks(self, persistent: bool) -> int:
         return min(self.tiles, current_device().sms) if persistent else self.tiles
 
@@ -84,19 +100,29 @@ class Tiling:
         first_row = (positions - 1 - from_last) * self.rows
         if slide_back and q_length % self.rows:
             first_row = jnp.minimum(first_row, q_length - self.rows)
-        bounds = self._bounds(first_row, never_empty)
+        bounds = self.bounds(first_row, never_empty)
         return Tile(batch, head, _divmod(head, self.group)[0], first_row, *bounds)
 
     def mask(self, scores: jax.Array, first_row: Any, first_key: Any, layout: Any) -> jax.Array:
-        """Hides the keys that lie beyond the diagonal, before the window, or beyond the end."""
+        """Hides the keys that lie beyond the diagonal, before the window, or beyond the end.
+
+        Scores with more than `rows` rows, a power of 2 then, are those of one head after another.
+        """
         if not self.causal:
             return hide(scores, layout, lambda _: self.kv_length - 1 - first_key)
         diagonal = first_row + self.kv_length - self.q_shape[1] - first_key
-        if (window := self.window) is not None:
-            scores = hide(scores, layout, lambda row: row + (diagonal - window + 1), before=True)
-        return hide(scores, layout, lambda row: row + diagonal)
 
-    def _bounds(self, first_row: jax.Array, never_empty: bool) -> tuple[Any, Any, Any, Any]:
+        def edge(back: int) -> Any:
+            if len(scores) > self.rows:
+                return lambda row: (row & (self.rows - 1)) + (diagonal - back)
+            return lambda row: row + (diagonal - back)
+
+        if self.window is not None:
+            scores = hide(scores, layout, edge(self.window - 1), before=True)
+        return hide(scores, layout, edge(0))
+
+    def bounds(self, first_row: jax.Array, never_empty: bool = False) -> tuple[Any, Any, Any, Any]:
+        """A tile's `start`, `clear_start`, `clear_end` and `end`."""
         if not self.causal:
             return 0, 0, self.kv_length // self.keys, pl.cdiv(self.kv_length, self.keys)
 

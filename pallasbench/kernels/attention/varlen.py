@@ -1,0 +1,80 @@
+"""Attention within each of several sequences that lie end to end."""
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+
+from pallasbench.errors import Unsupported
+from pallasbench.kernels.attention import hopper_attention
+from pallasbench.kernels.attention.configs import AttentionConfig
+from pallasbench.kernels.attention.hopper_plan import Plan
+from pallasbench.kernels.attention.schedules import Sequences
+from pallasbench.kernels.attention.scoring import HEAD_DIMS, Scoring
+from pallasbench.kernels.device import HALF_DTYPES, current_device, require_dtype
+
+
+def varlen_attention(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    starts: jax.Array,
+    *,
+    causal: bool = False,
+    longest: int | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+    scale: float | None = None,
+    config: AttentionConfig | None = None,
+) -> jax.Array:
+    """`flash_attention` over (tokens, H, D), where sequence i is tokens starts[i] to starts[i + 1].
+
+    Sequences may have any length, or none. The output of a token in no sequence is undefined.
+
+    Args:
+        longest: The greatest length, if it is known. It only guides the choice of a configuration.
+    """
+    _validate(q, k, v, starts)
+    scoring = Scoring(q.shape[-1] ** -0.5 if scale is None else scale, causal, window, softcap)
+    config = config or AttentionConfig.choose(
+        q, k, v, starts, causal=causal, longest=longest, window=window, softcap=softcap
+    )
+    q, k, v = q[None], k[None], v[None]
+    plan = Plan(config, q.shape, v.shape, with_lse=False)
+    if not (config.ping_pong and config.persistent and plan.strips) or config.keys % 64:
+        raise Unsupported(
+            "varlen_attention needs ping_pong, persistent, keys a multiple of 64, and stages that "
+            f"leave shared memory room for the output; got {config}"
+        )
+    tiling, count = plan.tiling(scoring), len(starts) - 1
+    # A sequence can take 7 rows before its start, and ends in a ragged tile.
+    most_tiles = pl.cdiv(q.shape[1] + count * (6 + plan.span), plan.span) * tiling.q_shape[2]
+    schedule = Sequences(tiling, min(most_tiles, current_device().sms // config.cluster), count)
+    out, _ = hopper_attention.launch(q, k, v, starts, scoring, plan, schedule)
+    return out.reshape(out.shape[1:])
+
+
+def _validate(q: jax.Array, k: jax.Array, v: jax.Array, starts: jax.Array) -> None:
+    require_dtype("varlen_attention", HALF_DTYPES, q, k, v)
+    if (major := current_device().major) != 9:
+        raise Unsupported(f"varlen_attention needs compute capability 9; this GPU has {major}")
+    got = f"got q {q.shape}, k {k.shape}, v {v.shape}"
+    if {q.ndim, k.ndim, v.ndim} != {3} or k.shape[:2] != v.shape[:2] or len(q) != len(k):
+        raise Unsupported(
+            "varlen_attention needs (tokens, H, D) operands of as many tokens, and k and v alike "
+            f"but for D; {got}"
+        )
+    if q.shape[2] != k.shape[2] or (k.shape[2], v.shape[2]) not in HEAD_DIMS:
+        raise Unsupported(f"varlen_attention needs k's and v's D to be one of {HEAD_DIMS}; {got}")
+    if q.size == 0 or k.size == 0 or q.shape[1] % k.shape[1]:
+        raise Unsupported(
+            f"varlen_attention needs a token or more, and q's heads to be a multiple of k's; {got}"
+        )
+    if len(q) % 8:
+        raise Unsupported(
+            f"varlen_attention needs a multiple of 8 tokens, which starts need not use up; {got}"
+        )
+    if starts.ndim != 1 or starts.size < 2 or starts.dtype != jnp.int32:
+        raise Unsupported(
+            "varlen_attention needs starts to be (sequences + 1,) in int32; "
+            f"got {starts.shape} in {starts.dtype}"
+        )
