@@ -74,8 +74,9 @@ def _whole_numbers(key: jax.Array, shape: Shape) -> jax.Array:
 
 
 def _quiet_and_loud(key: jax.Array, shape: Shape) -> jax.Array:
-    """Loud heads overflow exp, and their peaks jump. In quiet ones, a stray key shows."""
-    return _whole_numbers(key, shape) * 2.0 ** (jnp.arange(shape[2]) % 6)[:, None]
+    """Loud rows overflow exp, and their peaks jump. In quiet ones, a stray key shows."""
+    row = jnp.arange(shape[1] * shape[2]).reshape(*shape[1:3], 1)
+    return _whole_numbers(key, shape) * 2.0 ** (row % 6)
 
 
 def _large_logits(base: str, suffix: str, axes: dict[str, int], config: Any) -> Edge:

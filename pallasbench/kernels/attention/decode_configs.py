@@ -90,7 +90,7 @@ class MlaConfig:
     def choose(cls, q: Any, k: Any, *_: Any) -> "MlaConfig":
         tiles = pl.cdiv(q.shape[1] * q.shape[2], ROWS)
         cluster = 2 if tiles % 2 == 0 or tiles > 32 else 1
-        bands = Bands(*q.shape[:3], k.shape[1], cluster, split=False)
+        bands = Bands.of(q, k, cluster, split=False)
         shares, mean_keys = bands.shares, bands.keys - min(bands.queries, bands.keys) // 2
         whole = pl.cdiv(shares.sequences, shares.shares) * pl.cdiv(mean_keys, STEP_KEYS)
         split = shares.size + _SPLIT_STEPS < 0.95 * whole

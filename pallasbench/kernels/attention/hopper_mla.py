@@ -45,7 +45,7 @@ def attend(
     scale: float,
     config: MlaConfig,
 ) -> jax.Array:
-    """Operands are (B, rows or keys, width), and `scale` turns a product into a power of 2."""
+    """`scale` turns a product into a power of 2."""
     cluster_axis = "cluster" if bands.cluster > 1 else None
 
     def mla_body(inputs: Any, *refs: Any) -> None:
@@ -56,12 +56,13 @@ def attend(
         @pl.when(warpgroup == CONSUMERS)
         def _producer() -> None:
             plgpu.set_max_registers(PRODUCER_REGISTERS, action="decrease")
-            _produce(block, *inputs, cluster_axis)
+            _produce(block, cluster_axis, *inputs)
 
         for consumer in range(CONSUMERS):
             pl.when(warpgroup == consumer)(functools.partial(_consume, block, consumer, outs))
 
-    out_type = jax.ShapeDtypeStruct(qv.shape, qv.dtype)
+    operands = [x.reshape(x.shape[0], -1, x.shape[3]) for x in (q, k, v, qv)]
+    out_type = jax.ShapeDtypeStruct(operands[3].shape, qv.dtype)
     shares = bands.shares
     partials = split_kv.partial_types(shares.sequences + bands.clusters - 1, bands.rows, VALUE_DIM)
     tiles = [(ROWS, HEAD_DIM), (2, ROWS, _HALF), (2, KEYS, HEAD_DIM), (4, KEYS, _HALF)]
@@ -88,12 +89,12 @@ def attend(
         num_threads=CONSUMERS + 1,
         thread_name="warpgroup",
         compiler_params=plgpu.CompilerParams(approx_math=True, reduction_scratch_bytes=0),
-    )((q, k, v, qv))
+    )(operands)
     if not bands.split:
-        return outs[0]
+        return outs[0].reshape(qv.shape)
     return split_kv.combine(
         *outs, out_type=out_type, slots=shares.slots, most_pieces=shares.most_pieces
-    )
+    ).reshape(qv.shape)
 
 
 @dataclass(frozen=True)
@@ -131,7 +132,7 @@ def _half(index: int) -> Any:
 
 
 def _produce(
-    block: _Block, q_gmem: Any, k_gmem: Any, v_gmem: Any, qv_gmem: Any, cluster_axis: str | None
+    block: _Block, cluster_axis: str | None, q_gmem: Any, k_gmem: Any, v_gmem: Any, qv_gmem: Any
 ) -> None:
     share = functools.partial(plgpu.copy_gmem_to_smem, collective_axes=cluster_axis)
 

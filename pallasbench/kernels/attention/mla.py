@@ -29,11 +29,10 @@ def mla_attention(
     if config.cluster not in (1, 2):
         raise Unsupported(f"mla_attention needs a cluster of 1 or 2 blocks; got {config}")
     scoring = Scoring((HEAD_DIM + VALUE_DIM) ** -0.5 if scale is None else scale, causal=True)
-    bands = Bands(*q.shape[:3], k.shape[1], config.cluster, config.split)
+    bands = Bands.of(q, k, config.cluster, config.split)
     if bands.split and bands.shares.sequences * bands.shares.steps >= 2**30:
         raise Unsupported(f"mla_attention can split fewer than 2^30 steps; got {config}")
-    operands = (x.reshape(x.shape[0], -1, x.shape[3]) for x in (q, k, v, qv))
-    return hopper_mla.attend(*operands, bands, scoring.exponent_scale, config).reshape(qv.shape)
+    return hopper_mla.attend(q, k, v, qv, bands, scoring.exponent_scale, config)
 
 
 def _validate(q: jax.Array, k: jax.Array, v: jax.Array, qv: jax.Array) -> None:

@@ -40,6 +40,10 @@ class Bands:
     cluster: int
     split: bool
 
+    @classmethod
+    def of(cls, q: Any, k: Any, cluster: int, split: bool) -> "Bands":
+        return cls(q.shape[0], q.shape[1], q.shape[2], k.shape[1], cluster, split)
+
     @property
     def rows(self) -> int:
         return ROWS * self.cluster

@@ -41,7 +41,7 @@ def attend(
     """`q` is (B, H, D), and `scale` turns a product into a power of 2."""
     sequences, heads, head_dim = q.shape
     packing = Packing.of(q, k)
-    shapes = Cache(sequences, *k.shape[:2], config.keys, lengths, table)
+    shapes = Cache(sequences, k.shape[0], k.shape[1], config.keys, lengths, table)
     even = EvenShares(sequences, pl.cdiv(shapes.capacity, config.keys), config.shares)
     split = lengths is not None or even.cuts
     products = _Products(packing, q.dtype, scale)
@@ -71,6 +71,9 @@ def attend(
                 layout = row_layout(some.size, head_dim).reduce(1)
                 lse = plgpu.load(lse_smem.at[: some.size], layout=layout, optimized=False)
                 store(outs[1].at[slot, some], lse, layout)
+
+        def record(sequence: jax.Array, end: int, slot: jax.Array) -> None:
+            outs[2][sequence, end] = slot
 
         def piece(carry: Any) -> Any:
             done, at, ahead = carry
@@ -103,9 +106,8 @@ def attend(
                 lse_smem[...] = split_kv.log2_total(softmax)
             packing.with_heads(tile, functools.partial(send, slot))
             if lengths is not None:
-                for end, is_here in enumerate((at.step == 0, steps == rest)):
-                    record = functools.partial(outs[2].__setitem__, (at.sequence, end), slot)
-                    pl.when(is_here & (tile == 0))(record)
+                pl.when((tile == 0) & (at.step == 0))(lambda: record(at.sequence, 0, slot))
+                pl.when((tile == 0) & (steps == rest))(lambda: record(at.sequence, 1, slot))
             return done + steps, cache.after(at, steps), ahead
 
         @pl.when(count > 0)
@@ -141,11 +143,8 @@ def attend(
 
 def _recorded_slots(sequence: Any, slots_gmem: Any, lengths_gmem: Any) -> tuple[Any, Any]:
     """Nothing is recorded for an empty sequence."""
-    first, last, any_keys = (
-        slots_gmem[sequence, 0],
-        slots_gmem[sequence, 1],
-        lengths_gmem[sequence] > 0,
-    )
+    first, last = slots_gmem[sequence, 0], slots_gmem[sequence, 1]
+    any_keys = lengths_gmem[sequence] > 0
     return jnp.where(any_keys, first, 0), jnp.where(any_keys, last, -1)
 
 
@@ -188,8 +187,9 @@ class _Products:
         weights_smem[...] = weights.astype(self.dtype)
         values = plgpu.load(v_smem, layout=right)
         if seen:  # A weight of 0 would not stop a NaN.
-            key = plgpu.broadcasted_iota(jnp.int32, values.shape, 0, layout=right)
-            values = jnp.where(key < seen[1], values, 0)
+            # In jax 0.12.1, an iota in V's own layout gives both keys of a register one index.
+            key = plgpu.broadcasted_iota(jnp.int32, values.shape[:1], 0, layout=right.reduce(1))
+            values = jnp.where(along_rows(key, values) < seen[1], values, 0)
         return plgpu.mma(out * along_rows(rescale, out), self.left(weights_smem), values), softmax
 
 
