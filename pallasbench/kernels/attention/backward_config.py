@@ -34,21 +34,21 @@ class AttentionBackwardConfig:
 
     @classmethod
     def choose(
-        cls, dout: Any, q: Any, k: Any, *_: Any, causal: bool = False, **__: Any
+        cls, dout: Any, q: Any, k: Any, *_: Any, causal: bool = False, **rest: Any
     ) -> "AttentionBackwardConfig":
         require_widths(q.shape[-1], dout.shape[-1])
         if current_device().major == 9:
             return _choose_hopper(q.shape, k.shape, causal)
-        return _choose_mma(q.shape[-1], dout.shape[-1])
+        return _choose_mma(q.shape[-1], capped=rest.get("softcap") is not None)
 
     @classmethod
     def candidates(
-        cls, dout: Any, q: Any, k: Any, *_: Any, causal: bool = False, **__: Any
+        cls, dout: Any, q: Any, k: Any, *_: Any, **keywords: Any
     ) -> Iterator["AttentionBackwardConfig"]:
-        chosen = cls.choose(dout, q, k, causal=causal)
+        chosen = cls.choose(dout, q, k, **keywords)
         if current_device().major == 9:
             return _hopper_candidates(chosen, q.shape[-1])
-        return _mma_candidates(q.shape[-1], dout.shape[-1])
+        return _mma_candidates(chosen, q.shape[-1])
 
 
 def require_widths(head_dim: int, v_dim: int) -> None:
@@ -97,18 +97,21 @@ def _hopper_candidates(
     yield from dict.fromkeys(replace(chosen, **change) for change in changes)
 
 
-def _choose_mma(head_dim: int, v_dim: int) -> AttentionBackwardConfig:
+def _choose_mma(head_dim: int, capped: bool) -> AttentionBackwardConfig:
     """The longest steps that do not spill, and the most stages that leave an SM two blocks."""
     if current_device().major == 8:  # Above 128, only steps of 16 would leave room for two.
         sizes = {64: (32, 2, 32, 2), 128: (32, 1, 64, 1), 192: (32, 1, 32, 1), 256: (32, 2, 32, 2)}
     else:
         sizes = {64: (32, 2, 32, 2), 128: (32, 2, 64, 2), 192: (64, 1, 32, 2), 256: (32, 1, 32, 1)}
+    if capped:  # The cap's slope takes the last registers.
+        sizes |= {64: (32, 2, 16, 2), 128: (16, 2, 32, 2), 192: (32, 1, 16, 2)}
     return AttentionBackwardConfig(*sizes[head_dim])
 
 
-def _mma_candidates(head_dim: int, v_dim: int) -> Iterator[AttentionBackwardConfig]:
+def _mma_candidates(
+    chosen: AttentionBackwardConfig, head_dim: int
+) -> Iterator[AttentionBackwardConfig]:
     """The two kernels' times add up, so each is varied with the other as chosen."""
-    chosen = _choose_mma(head_dim, v_dim)
     steps = [(16, 1), (16, 2), (32, 1), (32, 2), (64, 1)] + [(64, 2)] * (head_dim <= 128)
     for_dq = [replace(chosen, dq_keys=keys, dq_stages=stages) for keys, stages in steps]
     for_dkv = [replace(chosen, dkv_queries=queries, dkv_stages=stages) for queries, stages in steps]

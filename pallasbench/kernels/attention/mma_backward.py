@@ -42,7 +42,7 @@ def gradients(
     scoring: Scoring,
     config: AttentionBackwardConfig,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    _validate(config, q.shape[3] + v.shape[3], _tile_rows(q.shape[3]))
+    _validate(config, *q.shape[2:], v.shape[3])
     band = Band(q.shape[1], k.shape[1], scoring)
     dq, records = _sum_over_keys(dout, q, k, v, out, lse, band, config)
     over_queries = functools.partial(_sum_over_queries, dout, q, k, v, records, band, config)
@@ -154,7 +154,8 @@ def _sum_over_queries(
 ) -> tuple[Any, Any]:
     """dK and dV, or None for the one that is left out."""
     (batches, _, kv_heads, head_dim), v_dim, scoring = k.shape, v.shape[3], band.scoring
-    rows, queries, stages = _tile_rows(head_dim + v_dim), config.dkv_queries, config.dkv_stages
+    rows, queries = _tile_rows(head_dim + v_dim), config.dkv_queries
+    stages = config.dkv_stages if with_dk else 1  # dV alone then leaves room for a second block.
     group = q.shape[2] // kv_heads
     streamed = (batches, band.q_length * group, kv_heads, head_dim)
     tiling = Tiling(k.shape, streamed, rows, queries, scoring.causal)
@@ -194,8 +195,8 @@ def _sum_over_queries(
                 dweights = products_of(v_smem, do_smem.at[slot])
                 pipeline.need_late(step)
             mask = functools.partial(_mask, band, span, block, block * queries, first_key, True)
-            products = products_of(k_smem, q_smem.at[slot])
-            weights, sloped = weights_of(products, recorded(0), scoring, mask, transposed=True)
+            products, lse2 = products_of(k_smem, q_smem.at[slot]), functools.partial(recorded, 0)
+            weights, sloped = weights_of(products, lse2, scoring, mask, transposed=True)
             if not with_dk:
                 pipeline.need_late(step)
                 pipeline.release_early(step)
@@ -289,8 +290,10 @@ def _operands(dtype: Any, rows: tuple[int, ...], *widths: int) -> list[Any]:
     ]
 
 
-def _validate(config: AttentionBackwardConfig, widths: int, dq_rows: int) -> None:
+def _validate(config: AttentionBackwardConfig, heads: int, head_dim: int, v_dim: int) -> None:
     needs = "on Ampere and Blackwell, flash_attention_backward needs"
+    if heads * head_dim >= 2**24:  # Within a tile of 128 rows, Mosaic's offsets have 32 bits.
+        raise Unsupported(f"{needs} H * D to be below 2^24; got {heads} * {head_dim}")
     if config.ping_pong or config.persistent:
         raise Unsupported(f"{needs} neither ping_pong nor persistent; got {config}")
     if config.dq_keys not in range(16, 129, 16) or config.dkv_queries not in (16, 32, 64):
@@ -300,8 +303,8 @@ def _validate(config: AttentionBackwardConfig, widths: int, dq_rows: int) -> Non
         )
     if not {config.dq_stages, config.dkv_stages} <= {1, 2}:
         raise Unsupported(f"{needs} 1 or 2 stages; got {config}")
-    rows = (current_device().smem_bytes - 2048) // (2 * widths)  # The rest is for records.
-    keys, queries = rows - dq_rows, rows - _tile_rows(widths)
+    rows = (current_device().smem_bytes - 2048) // (2 * (head_dim + v_dim))  # 2 KiB for records.
+    keys, queries = rows - _tile_rows(head_dim), rows - _tile_rows(head_dim + v_dim)
     if config.dq_stages * config.dq_keys > keys or config.dkv_stages * config.dkv_queries > queries:
         raise Unsupported(
             f"{needs} its stages to hold at most {keys} keys and {queries} queries; got {config}"
