@@ -174,7 +174,7 @@ def attend(
 
 
 def _products(q_smem: Any, k_smem: Any) -> jax.Array:
-    """Q K^T. Here and in P V, larger pieces would take more address registers for ldmatrix."""
+    """Q K^T. Here and in P V, larger pieces would take more registers than there are."""
     scores = filled((q_smem.shape[0], k_smem.shape[0]), 0, SCORES)
     for i in range(0, q_smem.shape[1], _NARROW // 2):
         queries, keys = (smem.at[:, i : i + _NARROW // 2] for smem in (q_smem, k_smem))
