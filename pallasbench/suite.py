@@ -42,7 +42,7 @@ _KERNELS_BY_CONFIG: dict[Any, str] = {
 }
 _CONFIGS = {name: config for config, names in _KERNELS_BY_CONFIG.items() for name in names.split()}
 
-
+# A kernel has its task's name, but for the attention cases, which share one for each form.
 _KERNELS_BY_FORM = {
     "forward": "flash_attention",
     "backward": "flash_attention_backward",
@@ -54,12 +54,8 @@ _KERNELS_BY_FORM = {
 _SHARED = {task.name: _KERNELS_BY_FORM[form] for form, tasks in FORMS.items() for task in tasks}
 
 
-def _kernel_name(task: str) -> str:
-    return _SHARED.get(task, task.partition("/")[2])
-
-
 def _pallas(task: str) -> Implementation:
-    name = _kernel_name(task)
+    name = _SHARED.get(task, task.partition("/")[2])
     kernel, config = getattr(kernels, name), _CONFIGS[name]
     return Implementation(
         name="pallas",
@@ -70,4 +66,4 @@ def _pallas(task: str) -> Implementation:
     )
 
 
-IMPLEMENTATIONS = tuple(_pallas(task.name) for task in TASKS if _kernel_name(task.name) in _CONFIGS)
+IMPLEMENTATIONS = tuple(_pallas(task.name) for task in TASKS)

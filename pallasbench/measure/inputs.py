@@ -55,4 +55,4 @@ def _saving(values: Callable[..., jax.Array], spec: Any) -> Any:
     return untimed.jit(saved)
 
 
-_equal = jax.jit(jnp.array_equal)
+_equal = jax.jit(functools.partial(jnp.array_equal, equal_nan=True))

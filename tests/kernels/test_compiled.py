@@ -7,7 +7,17 @@ import sys
 
 import pytest
 
-from harness import CATALOGUE, OLDEST_PYTHON, SUITE, cli, needs, needs_oldest, run_in_workers
+from harness import (
+    CATALOGUE,
+    DISTINCT_TASKS,
+    OLDEST_PYTHON,
+    SUITE,
+    cli,
+    needs,
+    needs_oldest,
+    refuses,
+    run_in_workers,
+)
 from pallasbench import edge_suite, packages
 from pallasbench.catalogue import Sources
 from pallasbench.task import Problem
@@ -25,6 +35,14 @@ OWN_INSTRUCTIONS = {
 EVERY_OWN_INSTRUCTION = set.union(*OWN_INSTRUCTIONS.values())
 # Counts are static, so pwm_scan's include the narrow code of the one block that takes the tail.
 LEAST_WIDE_SHARE = {"L2/pwm_scan": 1 / 3}
+# The attention cases take most of the time, so the wider runs each take a part of them.
+TASKS = {
+    "all": list(SUITE.tasks),
+    "distinct": DISTINCT_TASKS,
+    "the rest": [task for task in SUITE.tasks if task not in DISTINCT_TASKS],
+    "but 4k": [task for task in SUITE.tasks if "_4k" not in task],
+    "but 16k": [task for task in SUITE.tasks if "_16k" not in task],
+}
 
 
 def wider(*values, marks=()):
@@ -32,32 +50,32 @@ def wider(*values, marks=()):
 
 
 @pytest.mark.parametrize(
-    ("jax", "gpu", "size", "dtype"),
+    ("jax", "gpu", "size", "dtype", "tasks"),
     [
-        ("newest", "h100", "LARGE", "bf16"),
-        *(wider("newest", gpu, "LARGE", "bf16") for gpu in ("a100", "b200")),
-        *(wider("newest", gpu, "MEDIUM", "bf16") for gpu in GPUS),
-        *(wider("0.11.2", gpu, "LARGE", "bf16", marks=[needs_oldest]) for gpu in GPUS),
-        wider("newest", "h100", "LARGE", "f32"),
-        wider("newest", "a100", "MEDIUM", "f16"),
-        wider("0.11.2", "h100", "SMALL", "f16", marks=[needs_oldest]),
+        ("newest", "h100", "LARGE", "bf16", "distinct"),
+        wider("newest", "h100", "LARGE", "bf16", "the rest"),
+        *(wider("newest", gpu, "LARGE", "bf16", "but 4k") for gpu in ("a100", "b200")),
+        *(wider("newest", gpu, "MEDIUM", "bf16", "but 16k") for gpu in GPUS),
+        *(wider("0.11.2", gpu, "LARGE", "bf16", "but 4k", marks=[needs_oldest]) for gpu in GPUS),
+        wider("newest", "h100", "LARGE", "f32", "all"),
+        wider("newest", "a100", "MEDIUM", "f16", "distinct"),
+        wider("0.11.2", "h100", "SMALL", "f16", "distinct", marks=[needs_oldest]),
     ],
 )
-def test_every_kernel(jax, gpu, size, dtype, tmp_path):
+def test_every_kernel(jax, gpu, size, dtype, tasks, tmp_path):
     args = ("compile", "--gpu", gpu, "--size", size, "--dtype", dtype, "--impls", "pallas")
-    done = cli(*args, cwd=tmp_path, python=PYTHONS[jax])
+    done = cli(*args, "--tasks", *TASKS[tasks], cwd=tmp_path, python=PYTHONS[jax])
     assert done.returncode == 0, done.stdout + done.stderr
     run = json.loads((tmp_path / "results/run.json").read_text())
     assert (run["environment"]["versions"]["jax"] == "0.11.2") == (jax == "0.11.2")
-    assert [result["task"] for result in run["results"]] == list(SUITE.tasks)
+    assert {result["task"] for result in run["results"]} == set(TASKS[tasks])
     found = {r["task"]: list(faults(r, gpu, tmp_path / "results")) for r in run["results"]}
     assert {task: each for task, each in found.items() if each} == {}
 
 
 def faults(result, gpu, folder):
     on_tensor_cores = result["category"] in ON_TENSOR_CORES
-    lacks_fp8 = (result["task"], gpu) == ("L1/matmul_fp8", "a100")
-    refused = lacks_fp8 or (on_tensor_cores and result["dtype"] == "f32")
+    refused = refuses(result["task"], gpu) or (on_tensor_cores and result["dtype"] == "f32")
     if result["status"] != ("unsupported" if refused else "ok"):
         yield f"{result['status']}: {result['reason']}"
     if result["status"] != "ok":
@@ -72,9 +90,9 @@ def faults(result, gpu, folder):
         "serialises wgmma": result["wgmma_serialized"] is False,
     }
     if on_tensor_cores:
-        checks[f"has the wrong instructions: {counts}"] = (
-            set(counts) & EVERY_OWN_INSTRUCTION == OWN_INSTRUCTIONS[gpu]
-        )
+        checks[f"has the wrong instructions: {counts}"] = set(
+            counts
+        ) & EVERY_OWN_INSTRUCTION == own_instructions(result["task"], gpu)
     if on_tensor_cores and gpu == "a100":  # An SM has 164 KiB, and takes 1 for each block.
         checks["has no room for a second block"] = result["smem_bytes"] <= 81 * 1024
     if result["size"] != "SMALL":
@@ -84,6 +102,12 @@ def faults(result, gpu, folder):
         for direction in heavy_directions(result):
             checks[f"has narrow {direction}s: {counts}"] = wide_share(counts, direction) > least
     yield from (fault for fault, holds in checks.items() if not holds)
+
+
+def own_instructions(task, gpu):
+    """Decoding is bound by memory, and attention's backward pass has no tcgen05 kernel."""
+    on_mma = task in ("L3/gqa_decode", "L3/paged_decode") or (gpu == "b200" and "backward" in task)
+    return {"mma", "tma_load"} if on_mma and gpu != "a100" else OWN_INSTRUCTIONS[gpu]
 
 
 def heavy_directions(result):
@@ -105,7 +129,8 @@ def wide_share(counts, direction):
 @pytest.mark.matrix
 @pytest.mark.parametrize("gpu", GPUS)
 def test_awkward_shapes_compile(gpu):
-    groups = [[CATALOGUE.case(task.name, "pallas", "SMALL", "f16")] for task in edge_suite.TASKS]
+    tasks = [task.name for task in edge_suite.TASKS if not refuses(task.name, gpu)]
+    groups = [[CATALOGUE.case(task, "pallas", "SMALL", "f16")] for task in tasks]
     sources = Sources((edge_suite.__name__,))
     for outcome in run_in_workers(groups, mode=Mode.COMPILE, gpu=gpu, sources=sources):
         r = outcome.result

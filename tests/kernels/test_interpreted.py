@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness import CATALOGUE, SUITE, run_one
+from harness import CATALOGUE, DISTINCT_TASKS, SUITE, refuses, run_one
 
 ON_TENSOR_CORES = ("matmul", "attention", "block")
 # Between them these reach every kernel that an A100 or a B200 has to itself.
@@ -12,9 +12,10 @@ ONE_OF_EACH_FAMILY = ("L2/swiglu", "L2/qk_softmax", "L3/flash_attention")
 def cases():
     for name, task in CATALOGUE.tasks.items():
         in_suite, on_tensor_cores = name in SUITE.tasks, task.category in ON_TENSOR_CORES
-        quick = {("h100", "bf16")} if in_suite else set()
+        quick = {("h100", "bf16")} if name in DISTINCT_TASKS else set()
         wider = {("h100", "bf16")}
-        if in_suite or on_tensor_cores:
+        # A 4k case is its 16k twin's kernel, at lengths that are less awkward.
+        if (in_suite or on_tensor_cores) and "_4k" not in name:
             wider |= {("a100", "f16"), ("b200", "bf16" if on_tensor_cores else "f32")}
         if name in ONE_OF_EACH_FAMILY:
             quick |= {("a100", "bf16"), ("b200", "f16")}
@@ -27,7 +28,7 @@ def cases():
 @pytest.mark.parametrize(("task", "gpu", "dtype"), list(cases()))
 def test_it_is_right(task, gpu, dtype):
     result = run_one(CATALOGUE.case(task, "pallas", "SMALL", dtype), gpu=gpu)
-    if (task, gpu) == ("L1/matmul_fp8", "a100"):
+    if refuses(task, gpu):
         assert result.status == "unsupported"
         return
     assert (result.status, result.reason) == ("ok", None)

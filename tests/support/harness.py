@@ -57,6 +57,12 @@ needs_oldest = pytest.mark.skipif(
 )
 
 
+def refuses(task, gpu):
+    """Whether a task, or an awkward case of it, has no kernel on that GPU."""
+    hopper_only = task.startswith(("L3/mla_", "L3/varlen"))
+    return (hopper_only and gpu != "h100") or (task.startswith("L1/matmul_fp8") and gpu == "a100")
+
+
 def kernels_in(family):
     """The suite's implementations whose configurations come from one folder of kernels."""
     pallas = (SUITE.implementations[task, "pallas"] for task in SUITE.tasks)
