@@ -46,6 +46,14 @@ def _large_logits(base: str, axes: dict[str, int]) -> Edge:
     return edge(base, "large_logits", axes, inputs=inputs)
 
 
+def _sequences(*sizes: int) -> Edge:
+    *qkv, bounds = SUITE_TASKS["L3/varlen"].inputs
+    fixed = replace(bounds, draw=lambda *_: jnp.cumsum(jnp.array([0, *sizes])))
+    axes = {"queries": sum(sizes), "keys": sum(sizes), "bounds": len(sizes) + 1}
+    axes |= {"longest": max(sizes), "heads": 1, "kv_heads": 1, "head_dim": 64}
+    return edge("L3/varlen", "crowded", axes, inputs=(*qkv, fixed), options={"causal": False})
+
+
 EDGES = (
     # Blocks pass from tile to tile, and on Blackwell half of each lies beyond the end.
     edge("L3/flash_attention", "one_step", lengths(2, 128, 128, 3, 64)),
@@ -53,8 +61,10 @@ EDGES = (
     _large_logits("L3/flash_attention", lengths(1, 136, 328, 1, 64)),
     # Tiles of every length, with a ragged last one on the diagonal.
     _causal("causal", lengths(1, 360, 360, 1, 128)),
-    # The diagonal is aligned to the last row, not the first.
-    _causal("causal_more_keys", lengths(1, 256, 384, 1, 64)),
+    # The diagonal is aligned to the last row. On Hopper, eight heads share each tile.
+    edge("L3/gqa", "few_queries", lengths(5, 16, 136, 8, 64) | {"kv_heads": 1}),
+    # Empty sequences, three that share eight rows, and one that starts and ends within a block.
+    _sequences(0, 3, 0, 1, 141, 0, 0, 15),
     # Ragged too, with six tiles for four SMs, so that a lagging block takes two.
     _large_logits("L2/qk_softmax", {"heads": 3, "queries": 264, "keys": 192, "head_dim": 64}),
 )
