@@ -253,7 +253,9 @@ def test_amperes_weights_stay_in_registers(tmp_path):
 @pytest.mark.matrix
 def test_hoppers_exponentials_run_beside_a_wgmma(tmp_path):
     """ptxas is free to move the wait for P V above the softmax, which would end the overlap."""
-    code = sass.disassemble(compiled("h100", tmp_path))
+    ptx = compiled("h100", tmp_path)
+    assert not re.search(r"\b(ld|st)\.global", ptx.read_text())  # So no offset can overflow.
+    code = sass.disassemble(ptx)
     window = re.search(r"DEPBAR\.LE gsb0, 0x[12](.*?)DEPBAR\.LE gsb0, 0x0", code, re.DOTALL)
     assert window[1].count("MUFU.EX2") >= 64
 

@@ -75,7 +75,7 @@ def _search(
 ) -> Iterator[AttentionConfig]:
     """The heuristic's choice, and then what else is worth trying."""
     k = q if k is None else k
-    shapes = q.shape, k.shape, (k if v is None else v).shape
+    shapes = [q.shape, k.shape, (k if v is None else v).shape]
     if (widths := (shapes[0][-1], shapes[2][-1])) not in HEAD_DIMS:
         raise Unsupported(
             "attention needs a head dimension of 64, 128 or 256, or 192 with 128 for v; "
@@ -84,8 +84,9 @@ def _search(
     if starts is not None:
         count = max(starts.shape[0] - 1, 1)
         mean = min(pl.cdiv(q.shape[0], count), longest or q.shape[0])
-        shapes = tuple((count, mean, *shape[1:]) for shape in shapes)
-    problem = _Problem(*shapes, causal, window, softcap, starts is not None)
+        shapes = [(count, mean, *shape[1:]) for shape in shapes]
+    q_shape, k_shape, v_shape = shapes
+    problem = _Problem(q_shape, k_shape, v_shape, causal, window, softcap, starts is not None)
     return {8: _on_ampere, 10: _on_blackwell}.get(current_device().major, _on_hopper)(problem)
 
 

@@ -56,7 +56,8 @@ def launch(
         inputs: Any, out_gmem: Any, lse_gmem: Any, smem: Buffers, bars: Any, turns: Any
     ) -> None:
         *operands, table_gmem = inputs
-        rings = [Ring(*pair) for pair in bars]
+        q_ring, k_ring, v_ring = (Ring(*pair) for pair in bars)
+        rings = q_ring, k_ring, v_ring
         warpgroup = lax.axis_index("warpgroup")
 
         @pl.when(warpgroup == plan.consumers)
@@ -93,7 +94,7 @@ def launch(
 
 
 def _produce(
-    plan: Plan, schedule: Schedule, table: Any, operands: Any, smem: Buffers, rings: list[Ring]
+    plan: Plan, schedule: Schedule, table: Any, operands: Any, smem: Buffers, rings: Any
 ) -> None:
     (q_gmem, k_gmem, v_gmem), (q_ring, k_ring, v_ring) = operands, rings
     keys = plan.config.keys

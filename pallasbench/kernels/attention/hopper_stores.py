@@ -41,7 +41,8 @@ def store_tile(
         if work.own is None:
             copy(0, run)
         else:
-            _cover(*(bound - runs[0][2] for bound in work.own), run, copy)
+            first, end = (bound - runs[0][2] for bound in work.own)  # Runs differ only in head.
+            _cover(first, end, run, copy)
 
     if smem.out is None:
         rounds = [[(q_smem, slice(0, out.shape[1]))]]

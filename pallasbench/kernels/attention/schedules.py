@@ -120,10 +120,11 @@ class Sequences:
         index, heads = jnp.where(cursor.second == 1, second, first), self.tiling.q_shape[2]
         first_row = (self._positions(cursor) - 1 - _div(index, heads)) * self.tiling.rows
         head, origin = lax.rem(index, jnp.int32(heads)), cursor.start & -8
-        length = cursor.end - origin
+        length: Any = cursor.end - origin  # A tiling's bounds and mask can take a traced length.
         q_shape, k_shape = ((1, length, *x[2:]) for x in (self.tiling.q_shape, self.tiling.k_shape))
         tiling = replace(self.tiling, q_shape=q_shape, k_shape=k_shape)
-        tile = Tile(0, head, _div(head, tiling.group), first_row, *tiling.bounds(first_row))
+        batch, kv_head = jnp.int32(0), _div(head, tiling.group)
+        tile = Tile(batch, head, kv_head, first_row, *tiling.bounds(first_row))
         return Work(tiling, tile, origin, (cursor.start - origin, length))
 
     def _seek(self, table: Any, cursor: _Cursor) -> _Cursor:
