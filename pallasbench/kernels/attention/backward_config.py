@@ -37,9 +37,10 @@ class AttentionBackwardConfig:
         cls, dout: Any, q: Any, k: Any, *_: Any, causal: bool = False, **rest: Any
     ) -> "AttentionBackwardConfig":
         require_widths(q.shape[-1], dout.shape[-1])
+        capped = rest.get("softcap") is not None
         if current_device().major == 9:
-            return _choose_hopper(q.shape, k.shape, causal)
-        return _choose_mma(q.shape[-1], capped=rest.get("softcap") is not None)
+            return _choose_hopper(q.shape, k.shape, causal, capped)
+        return _choose_mma(q.shape[-1], capped=capped)
 
     @classmethod
     def candidates(
@@ -60,12 +61,14 @@ def require_widths(head_dim: int, v_dim: int) -> None:
 
 
 def _choose_hopper(
-    q_shape: tuple[int, ...], k_shape: tuple[int, ...], causal: bool
+    q_shape: tuple[int, ...], k_shape: tuple[int, ...], causal: bool, capped: bool
 ) -> AttentionBackwardConfig:
     """The longest steps that do not spill."""
     head_dim = q_shape[-1]
     sizes = {64: (128, 4, 128, 4), 128: (128, 2, 64, 3), 192: (64, 2, 64, 3), 256: (64, 2, 64, 2)}
     config = AttentionBackwardConfig(*sizes[head_dim], ping_pong=True)
+    if capped:
+        config = replace(config, dkv_queries=64)
     if head_dim in (128, 192) and k_shape[1] > 4096:
         # A third stage takes the place of dQ's own buffer, which matters less as tiles lengthen.
         config = replace(config, dq_stages=3)
@@ -75,9 +78,8 @@ def _choose_hopper(
         return math.ceil(rounds) <= 1.05 * rounds
 
     # Persistent causal blocks take two tiles a round, and a last round may leave SMs idle.
-    even = fills_its_rounds(q_shape, 128) and fills_its_rounds(
-        k_shape, 64 if head_dim > 128 else 128
-    )
+    key_rows = 64 if head_dim > 128 else 128
+    even = fills_its_rounds(q_shape, 128) and fills_its_rounds(k_shape, key_rows)
     return replace(config, persistent=even or not causal)
 
 
