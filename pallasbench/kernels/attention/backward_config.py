@@ -100,7 +100,7 @@ def _hopper_candidates(
 
 
 def _choose_mma(head_dim: int, capped: bool) -> AttentionBackwardConfig:
-    """The longest steps that do not spill, and the most stages that leave an SM two blocks."""
+    """Long steps that do not spill, and the most stages that leave an SM two blocks."""
     if current_device().major == 8:  # Above 128, only steps of 16 would leave room for two.
         sizes = {64: (32, 2, 32, 2), 128: (32, 1, 64, 1), 192: (32, 1, 32, 1), 256: (32, 2, 32, 2)}
     else:

@@ -42,7 +42,7 @@ def gradients(
     scoring: Scoring,
     config: AttentionBackwardConfig,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    _validate(config, *q.shape[2:], v.shape[3])
+    _validate(config, q.shape[2], q.shape[3], v.shape[3])
     band = Band(q.shape[1], k.shape[1], scoring)
     dq, records = _sum_over_keys(dout, q, k, v, out, lse, band, config)
     over_queries = functools.partial(_sum_over_queries, dout, q, k, v, records, band, config)
