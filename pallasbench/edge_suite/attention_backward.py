@@ -47,7 +47,7 @@ EDGES = (
     # Some rows' lse is far above 0, and some so far below that a key past the end would weigh inf.
     _large_logits(lengths(1, 72, 72, 1, 64)),
     # Whole tiles see no key. Nine tiles make pairs that straddle heads, and leave one over.
-    _backward("blind_tiles", lengths(1, 264, 72, 3, 64), _persistent_on_hopper, causal=True),
+    _backward("blind_tiles", lengths(1, 264, 72, 3, 128), _persistent_on_hopper, causal=True),
     # Whole tiles of keys lie behind every query's window, and V is narrower than K.
     _backward(
         "window",
