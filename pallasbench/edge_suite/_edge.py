@@ -3,9 +3,12 @@
 from dataclasses import replace
 from typing import Any
 
+import jax
+import jax.numpy as jnp
+
 from pallasbench import suite
 from pallasbench.implementation import Implementation
-from pallasbench.task import Task
+from pallasbench.task import Shape, Task
 
 SUITE_TASKS = {task.name: task for task in suite.TASKS}
 _KERNELS = {implementation.task: implementation for implementation in suite.IMPLEMENTATIONS}
@@ -19,6 +22,11 @@ def edge(base: str, suffix: str, axes: dict[str, int], config: Any = None, **cha
     if config:  # Either a configuration, or a function that chooses one for the GPU.
         kernel = replace(kernel, configure=config if callable(config) else lambda *_, **__: config)
     return task, kernel
+
+
+def whole_numbers(key: jax.Array, shape: Shape) -> jax.Array:
+    """Their products are exact in 16 bits, so that no fair error loosens the check."""
+    return jnp.round(jax.random.normal(key, shape))
 
 
 def matrix_edge(base: str, suffix: str, rows: int, columns: int, **changes: Any) -> Edge:

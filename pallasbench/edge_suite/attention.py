@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 
 from pallasbench import kernels
-from pallasbench.edge_suite._edge import SUITE_TASKS, Edge, edge
-from pallasbench.task import Shape
+from pallasbench.edge_suite._edge import SUITE_TASKS, Edge, edge, whole_numbers
+from pallasbench.task import Operand, Shape
 from pallasbench.tasks.attention import lengths
-from pallasbench.tasks.attention_formulas import attention, attention_flops
+from pallasbench.tasks.attention_formulas import attention, attention_flops, log_sum_exp
 
 
 def _causal(suffix: str, axes: dict[str, int]) -> Edge:
@@ -29,21 +29,28 @@ def _causal(suffix: str, axes: dict[str, int]) -> Edge:
     )
 
 
-def _whole_numbers(key: jax.Array, shape: Shape) -> jax.Array:
-    return jnp.round(jax.random.normal(key, shape))
-
-
 def _quiet_and_loud(key: jax.Array, shape: Shape) -> jax.Array:
     """Loud queries overflow exp, and their peaks jump. In quiet ones, a stray key shows."""
     volume = 2.0 ** (jnp.arange(shape[1]) % 6)
-    return _whole_numbers(key, shape) * volume.reshape(-1, *[1] * (len(shape) - 2))
+    return whole_numbers(key, shape) * volume.reshape(-1, *[1] * (len(shape) - 2))
 
 
 def _large_logits(base: str, axes: dict[str, int]) -> Edge:
-    """The scores are exact in 16 bits, or their fair error would loosen the check."""
     q, k, *v = SUITE_TASKS[base].inputs
-    inputs = (replace(q, draw=_quiet_and_loud), replace(k, draw=_whole_numbers), *v)
+    inputs = (replace(q, draw=_quiet_and_loud), replace(k, draw=whole_numbers), *v)
     return edge(base, "large_logits", axes, inputs=inputs)
+
+
+def _with_lse(axes: dict[str, int]) -> Edge:
+    def reference(q: jax.Array, k: jax.Array, v: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return attention(q, k, v), log_sum_exp(q, k)
+
+    outputs = (
+        *SUITE_TASKS["L3/flash_attention"].outputs,
+        Operand("batch heads queries", dtype="float32"),
+    )
+    task, kernel = edge("L3/flash_attention", "lse", axes, reference=reference, outputs=outputs)
+    return task, replace(kernel, function=functools.partial(kernel.function, return_lse=True))
 
 
 def _sequences(*sizes: int) -> Edge:
@@ -59,6 +66,8 @@ EDGES = (
     edge("L3/flash_attention", "one_step", lengths(2, 128, 128, 3, 64)),
     # No tile divides either length.
     _large_logits("L3/flash_attention", lengths(1, 136, 328, 1, 64)),
+    # A ragged tile's lse must stop short of the next head's.
+    _with_lse(lengths(1, 136, 72, 2, 128)),
     # Tiles of every length, with a ragged last one on the diagonal.
     _causal("causal", lengths(1, 360, 360, 1, 128)),
     # The diagonal is aligned to the last row. On Hopper, eight heads share each tile.

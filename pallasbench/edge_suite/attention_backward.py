@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from pallasbench.edge_suite._edge import Edge, edge
+from pallasbench.edge_suite._edge import Edge, edge, whole_numbers
 from pallasbench.kernels import AttentionBackwardConfig
 from pallasbench.kernels.device import current_device
 from pallasbench.task import Shape
@@ -27,7 +27,7 @@ def _quiet_and_loud(key: jax.Array, shape: Shape) -> jax.Array:
 
 
 def _around(mean: int, key: jax.Array, shape: Shape) -> jax.Array:
-    return jnp.round(jax.random.normal(key, shape)) + mean
+    return whole_numbers(key, shape) + mean
 
 
 def _large_logits(axes: dict[str, int]) -> Edge:

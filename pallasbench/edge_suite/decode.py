@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallasbench.edge_suite._edge import SUITE_TASKS, Edge, edge
+from pallasbench.edge_suite._edge import SUITE_TASKS, Edge, edge, whole_numbers
 from pallasbench.kernels import DecodeConfig, MlaConfig
 from pallasbench.task import Operand, Shape
 from pallasbench.tasks import attention_formulas as formulas
@@ -69,20 +69,15 @@ def _dense_lengths(capacity: int, *held: int) -> Edge:
     )
 
 
-def _whole_numbers(key: jax.Array, shape: Shape) -> jax.Array:
-    return jnp.round(jax.random.normal(key, shape))
-
-
 def _quiet_and_loud(key: jax.Array, shape: Shape) -> jax.Array:
     """Loud rows overflow exp, and their peaks jump. In quiet ones, a stray key shows."""
     row = jnp.arange(shape[1] * shape[2]).reshape(*shape[1:3], 1)
-    return _whole_numbers(key, shape) * 2.0 ** (row % 6)
+    return whole_numbers(key, shape) * 2.0 ** (row % 6)
 
 
 def _large_logits(base: str, suffix: str, axes: dict[str, int], config: Any) -> Edge:
-    """The scores are exact, or their fair error would loosen the check."""
     inputs = tuple(
-        replace(x, draw=_quiet_and_loud if "queries" in x.axes else _whole_numbers)
+        replace(x, draw=_quiet_and_loud if "queries" in x.axes else whole_numbers)
         for x in SUITE_TASKS[base].inputs
     )
     return edge(base, suffix, axes, config, inputs=inputs)

@@ -41,6 +41,12 @@ def as_mma_operand(x: jax.Array) -> jax.Array:
     return _inline(emit, lambda x: x, [plgpu.Layout.MMA_ACC(x.dtype)], out)(x)
 
 
+def relaid(x: jax.Array, old: Any, new: Any) -> jax.Array:
+    """A change of layout that layout inference cannot undo."""
+    out = plgpu.ShapeDtypeStruct(x.shape, x.dtype, new)
+    return _inline(lambda x: x.to_layout(new.to_mgpu()), lambda x: x, [old], out)(x)
+
+
 def any_in_warp(flags: jax.Array, layout: Any) -> jax.Array:
     """A scalar that may differ from warp to warp: do not branch on it around a barrier.
 

@@ -16,6 +16,7 @@ from pallasbench.measure.protocol import Ready, Refused, Settings
 from pallasbench.toolchain.gpus import Mode
 
 START_TIMEOUT_S = 180
+INTERPRETER_THREADS = 16
 
 
 class WorkerDied(Exception):
@@ -113,4 +114,7 @@ def _environment(mode: Mode) -> dict[str, str]:
     if mode != Mode.GPU:
         environment |= {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": ""}
         environment["OPENBLAS_NUM_THREADS"] = "1"  # The interpreters' tiles are too small for more.
+    if mode == Mode.CPU:
+        # An interpreted warpgroup that waits holds one of XLA's threads. One a core can deadlock.
+        environment.setdefault("PJRT_NPROC", str(max(os.cpu_count() or 1, INTERPRETER_THREADS)))
     return environment

@@ -23,7 +23,7 @@ from jax.interpreters import mlir
 from pallasbench.errors import Unsupported, WrongResult
 from pallasbench.toolchain import untimed
 from pallasbench.toolchain.gpus import Gpu
-from pallasbench.toolchain.shims import block_pairs, cp_async, haste, inline, wgmma
+from pallasbench.toolchain.shims import block_pairs, bulk_stores, cp_async, haste, inline, wgmma
 
 # So few that, at SMALL, each block of a persistent kernel takes several tiles.
 INTERPRETED_SMS = 4
@@ -79,6 +79,7 @@ def _describe_race(message: str) -> str:
 @functools.cache
 def _extend_interpreter() -> None:
     """Fills gaps in the interpreter of jax 0.12.1."""
+    bulk_stores.install()
     _honour_store_predicates()
     _lower_mma()
     _ignore_races_on_registers()

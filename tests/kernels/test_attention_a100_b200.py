@@ -1,7 +1,6 @@
 """What is particular to attention's forward pass on an A100 and on a B200."""
 
 import functools
-import os
 import re
 from collections import Counter
 
@@ -21,9 +20,6 @@ from pallasbench.kernels.attention.tiles import Tiling
 from pallasbench.tasks import attention_formulas
 from pallasbench.toolchain.gpus import GPUS, Mode
 from pallasbench.toolchain.mosaic_interpreter import interpreted, posing_as
-
-# An interpreted warpgroup that waits can hold one of XLA's threads, and there is only one a core.
-os.environ.setdefault("PJRT_NPROC", "16")
 
 BOTH = ("a100", "b200")
 BUILDS = Sources(("attention_builds_suite",))

@@ -35,6 +35,8 @@ OWN_INSTRUCTIONS = {
 EVERY_OWN_INSTRUCTION = set.union(*OWN_INSTRUCTIONS.values())
 # Counts are static, so pwm_scan's include the narrow code of the one block that takes the tail.
 LEAST_WIDE_SHARE = {"L2/pwm_scan": 1 / 3}
+# At MEDIUM it has 128 equal shares, and 132 would not shorten the longest.
+LEAST_FILL = {"L3/mla_decode_4k": 128 / 132}
 # The attention cases take most of the time, so the wider runs each take a part of them.
 TASKS = {
     "all": list(SUITE.tasks),
@@ -93,11 +95,14 @@ def faults(result, gpu, folder):
         checks[f"has the wrong instructions: {counts}"] = set(
             counts
         ) & EVERY_OWN_INSTRUCTION == own_instructions(result["task"], gpu)
-    if on_tensor_cores and gpu == "a100":  # An SM has 164 KiB, and takes 1 for each block.
+    # An SM has 164 KiB, and takes 1 for each block. Heads of 256 need most of it for one.
+    if on_tensor_cores and gpu == "a100" and result["shape"].get("head_dim") != 256:
         checks["has no room for a second block"] = result["smem_bytes"] <= 81 * 1024
     if result["size"] != "SMALL":
         checks["leaves work to XLA"] = all("mosaic_gpu_kernel" in m for m in modules)
-        checks["leaves SMs idle"] = result["blocks"] >= GPUS[gpu].sms
+        checks["leaves SMs idle"] = result["blocks"] >= GPUS[gpu].sms * LEAST_FILL.get(
+            result["task"], 1
+        )
         least = LEAST_WIDE_SHARE.get(result["task"], 0.75)
         for direction in heavy_directions(result):
             checks[f"has narrow {direction}s: {counts}"] = wide_share(counts, direction) > least

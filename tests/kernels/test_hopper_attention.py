@@ -2,24 +2,34 @@
 
 import functools
 import itertools
-import os
-import subprocess
-import sys
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-import attention_runs
-from attention_runs import check_out_and_lse, draw
 from pallasbench import Unsupported
 from pallasbench.kernels import AttentionConfig, flash_attention, varlen_attention
 from pallasbench.kernels.attention.schedules import Batches, Sequences
 from pallasbench.kernels.attention.tiles import Tiling
-from pallasbench.tasks.attention_formulas import attention
+from pallasbench.tasks.attention_formulas import attention, log_sum_exp
 from pallasbench.toolchain.gpus import GPUS
 from pallasbench.toolchain.mosaic_interpreter import interpreted, posing_as
+
+
+def draw(*shapes):
+    generator = np.random.default_rng(0)
+    return [generator.normal(size=shape).astype(np.float16) for shape in shapes]
+
+
+def check_out_and_lse(config, q_shape, kv_shape, **masking):
+    q, k, v = draw(q_shape, kv_shape, kv_shape)
+    q[:, ::2] *= 8  # Their peaks outgrow the headroom.
+    kernel = functools.partial(flash_attention, return_lse=True, config=config, **masking)
+    out, lse = interpreted(kernel)(q, k, v)
+    q, k, v = (x.astype(np.float32) for x in (q, k, v))
+    np.testing.assert_allclose(out, attention(q, k, v, **masking), atol=5e-3)
+    np.testing.assert_allclose(lse, log_sum_exp(q, k, **masking), atol=1e-3)
 
 
 def bf16(*shape):
@@ -147,6 +157,7 @@ def test_the_output_leaves_through_the_buffer_of_q_from_tile_to_tile():
 
 @pytest.mark.matrix
 def test_pairs_of_blocks_and_three_consumers():
-    # A consumer that waits can hold a thread of XLA's pool, which by default has one a core.
-    environment = os.environ | {"PJRT_NPROC": "16"}
-    subprocess.run([sys.executable, attention_runs.__file__], env=environment, check=True)
+    pairs = AttentionConfig(2, 2, True, True, keys=160, cluster=2)
+    check_out_and_lse(pairs, (1, 520, 1, 128), (1, 328, 1, 128))
+    three = AttentionConfig(2, 2, True, True, keys=64, rows=192, packed_heads=6)
+    check_out_and_lse(three, (1, 168, 6, 64), (1, 136, 1, 64), causal=True, window=100)

@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from harness import SUITE, case, problem, run_one
@@ -33,6 +34,19 @@ def test_a_race_is_wrong_and_leaves_the_interpreter_usable():
 
 def test_an_unwritten_row_is_wrong():
     assert "is nan" in run_one(staged_gelu(rows=3)).reason
+
+
+def test_a_store_that_would_run_on_into_the_next_row_fails():
+    def body(x_gmem, out_gmem, row_smem):
+        for row in reversed(range(4)):
+            row_smem[:128] = jax.nn.gelu(x_gmem[row])
+            plgpu.commit_smem()
+            plgpu.copy_smem_to_gmem(row_smem, out_gmem.at[row, pl.ds(jnp.int32(0), 256)])
+            plgpu.wait_smem_to_gmem(0)
+
+    scratch = [plgpu.SMEM((256,), jnp.float32)]
+    kernel = plgpu.kernel(body, out_type=GELU.outputs[0], scratch_types=scratch)
+    assert "into the next row on a GPU" in run_one(case(GELU, kernel)).reason
 
 
 def test_a_slot_released_while_a_wgmma_reads_it_is_a_race(monkeypatch):

@@ -30,7 +30,7 @@ from pallasbench.kernels.attention.blackwell_plan import KEYS, ROWS, STRIP, Plan
 from pallasbench.kernels.attention.configs import AttentionConfig
 from pallasbench.kernels.attention.online_softmax import Softmax, along_rows, weigh
 from pallasbench.kernels.attention.scoring import Scoring
-from pallasbench.kernels.attention.tiles import Tile, Tiling
+from pallasbench.kernels.attention.tiles import Tile, Tiling, send_per_row
 from pallasbench.kernels.device import current_device
 
 LOAD_WARP, MMA_WARP = 0, 1
@@ -176,11 +176,6 @@ def attend(
             plgpu.barrier_arrive(signals.weighed.at[warpgroup])
             return softmax
 
-        def store(smem: Any, values: jax.Array, gmem: Any) -> None:
-            smem[warpgroup] = values
-            plgpu.commit_smem()
-            plgpu.copy_smem_to_gmem(smem.at[warpgroup], gmem)
-
         def finish_tile(turn: jax.Array) -> None:
             tile = locate(turn)
             # One loop with a branch around the mask would copy the scores at every step.
@@ -193,14 +188,20 @@ def attend(
                 softmax = lax.fori_loop(tile.clear_end, tile.end, masked, softmax)
             reciprocal, rows = softmax.reciprocal(), pl.ds(first_row_of(tile), ROWS)
             if with_lse:  # The last tile's strips have waited for its lse to leave.
-                store(lse_smem, softmax.lse(), lse_gmem.at[tile.batch, tile.head, rows])
+                lse_smem[warpgroup] = softmax.lse()
+                plgpu.commit_smem()
+                of_head = lse_gmem.at[tile.batch, tile.head]
+                send_per_row(lse_smem.at[warpgroup], of_head, first_row_of(tile))
+                plgpu.commit_smem_to_gmem_group()
             plgpu.barrier_wait(signals.summed.at[warpgroup])
             for start in range(0, v_dim, STRIP):
                 out = plgpu.async_load_tmem(out_of(warpgroup, start, STRIP), layout=LAYOUT)
                 out = (out * along_rows(reciprocal, out)).astype(q.dtype)
                 plgpu.wait_smem_to_gmem(0, wait_read_only=True)
                 strip = out_gmem.at[tile.batch, rows, tile.head, pl.ds(start, STRIP)]
-                store(out_smem, plgpu.layout_cast(out, LAYOUT(8)), strip)
+                out_smem[warpgroup] = plgpu.layout_cast(out, LAYOUT(8))
+                plgpu.commit_smem()
+                plgpu.copy_smem_to_gmem(out_smem.at[warpgroup], strip)
             plgpu.wait_load_tmem()
 
         @pl.when(warpgroup == consumers)

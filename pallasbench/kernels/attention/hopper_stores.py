@@ -11,6 +11,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallasbench.kernels.attention.hopper_plan import ROWS, STRIP, Buffers, Plan
 from pallasbench.kernels.attention.online_softmax import Softmax, along_rows
 from pallasbench.kernels.attention.schedules import Work
+from pallasbench.kernels.attention.tiles import send_per_row
 
 
 def store_tile(
@@ -66,9 +67,8 @@ def store_tile(
         plgpu.commit_smem()
         send(pieces)
         for i, (_, head, row) in enumerate(runs if with_lse else ()):
-            window = lse_gmem.at[tile.batch, head, pl.ds(row, run)]
             source = smem.lse.at[consumer, i, pl.ds(ROWS, run)]
-            plgpu.copy_smem_to_gmem(source, window, commit_group=False)
+            send_per_row(source, lse_gmem.at[tile.batch, head], row)
         plgpu.commit_smem_to_gmem_group()
 
 

@@ -122,6 +122,8 @@ class Stream:
 
         @pl.when(turn < self.count)
         def _() -> None:
+            if self.barriers is not None:  # TMA must not overtake the plain loads of this slot.
+                plgpu.commit_smem()
             for gmem, smem in zip(self.gmems, self.smems, strict=True):
                 for i, run in enumerate(runs):
                     source = gmem.at[run.page, pl.ds(run.row, keys), self.columns]

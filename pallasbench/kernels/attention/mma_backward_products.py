@@ -7,7 +7,7 @@ import jax
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallasbench.kernels._inline import _inline, as_mma_operand
+from pallasbench.kernels._inline import as_mma_operand, relaid
 from pallasbench.kernels.attention.ampere_scores import SCORES, left, right
 from pallasbench.kernels.attention.online_softmax import filled
 
@@ -45,11 +45,7 @@ def accumulate(steps: Any, advance: Callable[[jax.Array, Any], Any], sums: Any) 
     """
 
     def recast(sums: Any, old: Any, new: Any) -> Any:
-        def one(x: jax.Array) -> jax.Array:
-            out = plgpu.ShapeDtypeStruct(x.shape, x.dtype, new)
-            return _inline(lambda x: x.to_layout(new.to_mgpu()), lambda x: x, [old], out)(x)
-
-        return jax.tree.map(one, sums)
+        return jax.tree.map(lambda x: relaid(x, old, new), sums)
 
     def step(i: jax.Array, sums: Any) -> Any:
         return recast(advance(i, recast(sums, _UNPAIRED, SCORES)), SCORES, _UNPAIRED)

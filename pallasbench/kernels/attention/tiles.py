@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallasbench.kernels.attention.online_softmax import hide
 from pallasbench.kernels.device import current_device
@@ -154,3 +155,20 @@ class Tiling:
 
 def _divmod(x: jax.Array, divisor: int) -> tuple[jax.Array, jax.Array]:
     return lax.div(x, jnp.int32(divisor)), lax.rem(x, jnp.int32(divisor))
+
+
+def send_per_row(smem: Any, gmem: Any, first_row: jax.Array) -> None:
+    """Starts the copy of a value for each row, from a multiple of their number. Commits no group.
+
+    Mosaic would clip such a copy at the end of the whole array, and not at that of `gmem`.
+    """
+    (rows,), (length,) = smem.shape, gmem.shape
+
+    def send(count: int) -> None:
+        window = gmem.at[pl.ds(first_row, count)]
+        plgpu.copy_smem_to_gmem(smem.at[pl.ds(0, count)], window, commit_group=False)
+
+    if length >= rows:
+        pl.when(first_row + rows <= length)(lambda: send(rows))
+    if tail := length % rows:
+        pl.when(first_row == length - tail)(lambda: send(tail))
