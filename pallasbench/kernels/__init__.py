@@ -4,15 +4,15 @@ Each takes an optional `config`, and raises `Unsupported` for input that it cann
 """
 
 from pallasbench.errors import Unsupported
-from pallasbench.kernels.attention.backward import flash_attention_backward
-from pallasbench.kernels.attention.backward_config import AttentionBackwardConfig
+from pallasbench.kernels.attention.backward.config import AttentionBackwardConfig
+from pallasbench.kernels.attention.backward.launch import flash_attention_backward
 from pallasbench.kernels.attention.configs import AttentionConfig, QkSoftmaxConfig
-from pallasbench.kernels.attention.decode import decode_attention, paged_attention
-from pallasbench.kernels.attention.decode_configs import DecodeConfig, MlaConfig
+from pallasbench.kernels.attention.decode.configs import DecodeConfig, MlaConfig
+from pallasbench.kernels.attention.decode.launch import decode_attention, paged_attention
+from pallasbench.kernels.attention.decode.mla import mla_attention
 from pallasbench.kernels.attention.flash import flash_attention
-from pallasbench.kernels.attention.mla import mla_attention
-from pallasbench.kernels.attention.qk_softmax import qk_softmax
-from pallasbench.kernels.attention.varlen import varlen_attention
+from pallasbench.kernels.attention.forward.varlen import varlen_attention
+from pallasbench.kernels.attention.probabilities.launch import qk_softmax
 from pallasbench.kernels.blocks import (
     MlpConfig,
     SelfAttentionConfig,

@@ -17,11 +17,11 @@ import sass
 from harness import CATALOGUE, case, needs, run_in_workers, run_one
 from pallasbench import Unsupported, packages
 from pallasbench.kernels.activations import LOG2_E
-from pallasbench.kernels.attention import blackwell_attention
 from pallasbench.kernels.attention.configs import AttentionConfig, QkSoftmaxConfig
 from pallasbench.kernels.attention.flash import flash_attention
+from pallasbench.kernels.attention.forward import blackwell
 from pallasbench.kernels.attention.online_softmax import Softmax, polynomial_exp2, weigh
-from pallasbench.kernels.attention.qk_softmax import qk_softmax
+from pallasbench.kernels.attention.probabilities.launch import qk_softmax
 from pallasbench.kernels.attention.tiles import Tiling
 from pallasbench.task import Problem
 from pallasbench.toolchain.gpus import GPUS, Mode
@@ -223,7 +223,7 @@ def test_qk_softmax_keeps_each_tiles_statistics_through_three_tiles(gpu, stagger
 @pytest.mark.parametrize(
     ("owner", "name", "fault"),
     [
-        (blackwell_attention, "any_in_warp", lambda flags, _: jnp.any(flags) & False),
+        (blackwell, "any_in_warp", lambda flags, _: jnp.any(flags) & False),
         (Tiling, "mask", lambda _, scores, *__: scores),
     ],
     ids=["no rescaling", "no mask"],

@@ -15,7 +15,7 @@ from pallasbench import Unsupported, packages
 from pallasbench.catalogue import Catalogue, Sources
 from pallasbench.errors import WrongResult
 from pallasbench.kernels import AttentionConfig, flash_attention
-from pallasbench.kernels.attention import ampere_attention
+from pallasbench.kernels.attention.forward import ampere
 from pallasbench.kernels.attention.tiles import Tiling
 from pallasbench.tasks import attention_formulas
 from pallasbench.toolchain.gpus import GPUS, Mode
@@ -115,7 +115,7 @@ def test_other_configs_and_masks_give_their_lse(gpu, operands, config, masking):
 
 @pytest.mark.matrix
 def test_the_race_detector_sees_the_barrier_between_amperes_warpgroups(monkeypatch):
-    monkeypatch.setattr(ampere_attention, "sync_block", lambda _: None)
+    monkeypatch.setattr(ampere, "sync_block", lambda _: None)
     with pytest.raises(WrongResult, match="race"):
         assert_right("a100", shapes(128, 64, head_dim=256))
 

@@ -23,11 +23,11 @@ from pallasbench.kernels import (
     mla_attention,
     paged_attention,
 )
-from pallasbench.kernels.attention import hopper_mla
-from pallasbench.kernels.attention.kv_cache import Cache, Cursor
-from pallasbench.kernels.attention.mla_tiles import STEP_KEYS, Bands
-from pallasbench.kernels.attention.packing import Packing
-from pallasbench.kernels.attention.split_kv import EvenShares, uneven_start
+from pallasbench.kernels.attention.decode import hopper_mla
+from pallasbench.kernels.attention.decode.kv_cache import Cache, Cursor
+from pallasbench.kernels.attention.decode.mla_tiles import STEP_KEYS, Bands
+from pallasbench.kernels.attention.decode.packing import Packing
+from pallasbench.kernels.attention.decode.split_kv import EvenShares, uneven_start
 from pallasbench.toolchain import mosaic_interpreter
 from pallasbench.toolchain.gpus import GPUS, Mode
 

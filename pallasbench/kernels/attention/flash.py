@@ -8,14 +8,14 @@ import jax
 from jax import lax
 
 from pallasbench.errors import Unsupported
-from pallasbench.kernels.attention import ampere_attention, blackwell_attention, hopper_attention
-from pallasbench.kernels.attention.backward import flash_attention_backward
-from pallasbench.kernels.attention.backward_config import AttentionBackwardConfig
+from pallasbench.kernels.attention.backward.config import AttentionBackwardConfig
+from pallasbench.kernels.attention.backward.launch import flash_attention_backward
 from pallasbench.kernels.attention.configs import AttentionConfig
+from pallasbench.kernels.attention.forward import ampere, blackwell, hopper
 from pallasbench.kernels.attention.scoring import HEAD_DIMS, Scoring
 from pallasbench.kernels.device import HALF_DTYPES, current_device, require_dtype
 
-_KERNELS = {8: ampere_attention.attend, 9: hopper_attention.attend, 10: blackwell_attention.attend}
+_KERNELS = {8: ampere.attend, 9: hopper.attend, 10: blackwell.attend}
 
 
 def flash_attention(

@@ -9,7 +9,7 @@ import jax
 from jax import lax
 from jax.experimental import pallas as pl
 
-from pallasbench.kernels.attention.split_kv import quotient
+from pallasbench.kernels.attention.decode.split_kv import quotient
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,10 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
 from pallasbench.errors import Unsupported
-from pallasbench.kernels.attention import hopper_attention
 from pallasbench.kernels.attention.configs import AttentionConfig
-from pallasbench.kernels.attention.hopper_plan import Plan
-from pallasbench.kernels.attention.schedules import Sequences
+from pallasbench.kernels.attention.forward import hopper
+from pallasbench.kernels.attention.forward.hopper_plan import Plan
+from pallasbench.kernels.attention.forward.schedules import Sequences
 from pallasbench.kernels.attention.scoring import HEAD_DIMS, Scoring
 from pallasbench.kernels.device import HALF_DTYPES, current_device, require_dtype
 
@@ -49,7 +49,7 @@ def varlen_attention(
     # A sequence can take 7 rows before its start, and ends in a ragged tile.
     most_tiles = pl.cdiv(q.shape[1] + count * (6 + plan.span), plan.span) * tiling.q_shape[2]
     schedule = Sequences(tiling, min(most_tiles, current_device().sms // config.cluster), count)
-    out, _ = hopper_attention.launch(q, k, v, starts, scoring, plan, schedule)
+    out, _ = hopper.launch(q, k, v, starts, scoring, plan, schedule)
     return out.reshape(out.shape[1:])
 
 

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 
 from pallasbench.errors import Unsupported
-from pallasbench.kernels.attention import hopper_backward, mma_backward
-from pallasbench.kernels.attention.backward_config import AttentionBackwardConfig, require_widths
+from pallasbench.kernels.attention.backward import hopper, mma
+from pallasbench.kernels.attention.backward.config import AttentionBackwardConfig, require_widths
 from pallasbench.kernels.attention.scoring import Scoring
 from pallasbench.kernels.device import HALF_DTYPES, current_device, require_dtype
 
@@ -15,9 +15,9 @@ _NAME = "flash_attention_backward"
 
 # Each takes (dout, q, k, v, out, lse, scoring, config).
 _KERNELS: dict[int, Callable[..., tuple[jax.Array, jax.Array, jax.Array]]] = {
-    8: mma_backward.gradients,
-    9: hopper_backward.gradients,
-    10: mma_backward.gradients,
+    8: mma.gradients,
+    9: hopper.gradients,
+    10: mma.gradients,
 }
 
 

@@ -26,8 +26,15 @@ from pallasbench.kernels._ring import (
     Ring,
     tiles_of_this_block,
 )
-from pallasbench.kernels.attention.blackwell_plan import KEYS, ROWS, STRIP, Plan, Signals, Tmem
 from pallasbench.kernels.attention.configs import AttentionConfig
+from pallasbench.kernels.attention.forward.blackwell_plan import (
+    KEYS,
+    ROWS,
+    STRIP,
+    Plan,
+    Signals,
+    Tmem,
+)
 from pallasbench.kernels.attention.online_softmax import Softmax, along_rows, weigh
 from pallasbench.kernels.attention.scoring import Scoring
 from pallasbench.kernels.attention.tiles import Tile, Tiling, send_per_row

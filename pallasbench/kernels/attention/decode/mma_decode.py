@@ -20,12 +20,12 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallasbench.kernels._vectors import store
-from pallasbench.kernels.attention import split_kv
-from pallasbench.kernels.attention.decode_configs import DecodeConfig
-from pallasbench.kernels.attention.kv_cache import Cache, Cursor, Stream
+from pallasbench.kernels.attention.decode import split_kv
+from pallasbench.kernels.attention.decode.configs import DecodeConfig
+from pallasbench.kernels.attention.decode.kv_cache import Cache, Cursor, Stream
+from pallasbench.kernels.attention.decode.packing import Packing
+from pallasbench.kernels.attention.decode.split_kv import EvenShares, quotient, row_layout
 from pallasbench.kernels.attention.online_softmax import Softmax, along_rows, filled
-from pallasbench.kernels.attention.packing import Packing
-from pallasbench.kernels.attention.split_kv import EvenShares, quotient, row_layout
 from pallasbench.kernels.device import current_device, swizzled
 
 

@@ -15,10 +15,10 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallasbench.errors import Unsupported
 from pallasbench.kernels._ring import Ring
 from pallasbench.kernels.attention.configs import AttentionConfig
-from pallasbench.kernels.attention.hopper_consumer import Consumer
-from pallasbench.kernels.attention.hopper_plan import Buffers, Plan
-from pallasbench.kernels.attention.hopper_stores import store_tile
-from pallasbench.kernels.attention.schedules import Batches, Schedule
+from pallasbench.kernels.attention.forward.hopper_consumer import Consumer
+from pallasbench.kernels.attention.forward.hopper_plan import Buffers, Plan
+from pallasbench.kernels.attention.forward.hopper_stores import store_tile
+from pallasbench.kernels.attention.forward.schedules import Batches, Schedule
 from pallasbench.kernels.attention.scoring import Scoring
 from pallasbench.kernels.device import current_device
 

@@ -12,8 +12,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallasbench.kernels._inline import end_basic_block
 from pallasbench.kernels._ring import Ring
-from pallasbench.kernels.attention.gradients import weights_of
-from pallasbench.kernels.attention.hopper_backward_sweep import Sweep, Tile
+from pallasbench.kernels.attention.backward.gradients import weights_of
+from pallasbench.kernels.attention.backward.hopper_sweep import Sweep, Tile
 from pallasbench.kernels.attention.online_softmax import filled
 
 ROWS = 64  # A consumer's.

@@ -4,9 +4,9 @@ import jax
 import jax.numpy as jnp
 
 from pallasbench.errors import Unsupported
-from pallasbench.kernels.attention import mma_decode
-from pallasbench.kernels.attention.decode_configs import DecodeConfig
-from pallasbench.kernels.attention.packing import Packing
+from pallasbench.kernels.attention.decode import mma_decode
+from pallasbench.kernels.attention.decode.configs import DecodeConfig
+from pallasbench.kernels.attention.decode.packing import Packing
 from pallasbench.kernels.attention.scoring import Scoring
 from pallasbench.kernels.device import HALF_DTYPES, current_device, require_dtype
 

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
-from pallasbench.kernels.attention.split_kv import EvenShares, quotient
+from pallasbench.kernels.attention.decode.split_kv import EvenShares, quotient
 from pallasbench.kernels.device import current_device
 
 ROWS = 64

@@ -14,11 +14,11 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallasbench.errors import Unsupported
 from pallasbench.kernels._inline import end_basic_block
 from pallasbench.kernels._ring import CONSUMERS, Ring
-from pallasbench.kernels.attention import hopper_backward_pipeline as pipeline
-from pallasbench.kernels.attention.backward_config import AttentionBackwardConfig
-from pallasbench.kernels.attention.gradients import base2
-from pallasbench.kernels.attention.hopper_backward_pipeline import buffer
-from pallasbench.kernels.attention.hopper_backward_step import (
+from pallasbench.kernels.attention.backward import hopper_pipeline as pipeline
+from pallasbench.kernels.attention.backward.config import AttentionBackwardConfig
+from pallasbench.kernels.attention.backward.gradients import base2
+from pallasbench.kernels.attention.backward.hopper_pipeline import buffer
+from pallasbench.kernels.attention.backward.hopper_step import (
     ROWS,
     Step,
     Turns,
@@ -27,7 +27,7 @@ from pallasbench.kernels.attention.hopper_backward_step import (
     retire,
     sums,
 )
-from pallasbench.kernels.attention.hopper_backward_sweep import Sweep, Tile
+from pallasbench.kernels.attention.backward.hopper_sweep import Sweep, Tile
 from pallasbench.kernels.attention.scoring import Scoring
 
 _TILE = CONSUMERS * ROWS

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallasbench.kernels.attention.hopper_plan import ROWS, STRIP, Buffers, Plan
+from pallasbench.kernels.attention.forward.hopper_plan import ROWS, STRIP, Buffers, Plan
+from pallasbench.kernels.attention.forward.schedules import Work
 from pallasbench.kernels.attention.online_softmax import Softmax, along_rows
-from pallasbench.kernels.attention.schedules import Work
 from pallasbench.kernels.attention.tiles import send_per_row
 
 

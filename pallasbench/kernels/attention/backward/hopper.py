@@ -3,9 +3,9 @@
 import jax
 
 from pallasbench.errors import Unsupported
-from pallasbench.kernels.attention.backward_config import AttentionBackwardConfig
-from pallasbench.kernels.attention.hopper_backward_dkv import key_gradients
-from pallasbench.kernels.attention.hopper_backward_dq import query_gradients
+from pallasbench.kernels.attention.backward.config import AttentionBackwardConfig
+from pallasbench.kernels.attention.backward.hopper_dkv import key_gradients
+from pallasbench.kernels.attention.backward.hopper_dq import query_gradients
 from pallasbench.kernels.attention.scoring import Scoring
 
 

@@ -17,7 +17,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallasbench.kernels._inline import any_in_warp
 from pallasbench.kernels._ring import Ring
-from pallasbench.kernels.attention.hopper_plan import ROWS, Buffers, Plan
+from pallasbench.kernels.attention.forward.hopper_plan import ROWS, Buffers, Plan
+from pallasbench.kernels.attention.forward.schedules import Schedule, Work
 from pallasbench.kernels.attention.online_softmax import (
     LaneSoftmax,
     along_rows,
@@ -25,7 +26,6 @@ from pallasbench.kernels.attention.online_softmax import (
     hide,
     weigh,
 )
-from pallasbench.kernels.attention.schedules import Schedule, Work
 from pallasbench.kernels.attention.scoring import Scoring
 
 _SCORES = plgpu.Layout.WGMMA

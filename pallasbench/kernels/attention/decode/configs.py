@@ -7,8 +7,8 @@ from typing import Any
 
 from jax.experimental import pallas as pl
 
-from pallasbench.kernels.attention.mla_tiles import ROWS, STEP_KEYS, Bands
-from pallasbench.kernels.attention.packing import Packing
+from pallasbench.kernels.attention.decode.mla_tiles import ROWS, STEP_KEYS, Bands
+from pallasbench.kernels.attention.decode.packing import Packing
 from pallasbench.kernels.device import current_device
 
 _STEP_VALUES = 8192  # Of K, and as many of V: 32 KiB a step.

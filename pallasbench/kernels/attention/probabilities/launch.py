@@ -7,14 +7,14 @@ probability once. That doubles the MMAs, but a matmul and then a softmax would t
 import jax
 
 from pallasbench.errors import Unsupported
-from pallasbench.kernels.attention import ampere_qk_softmax, tma_qk_softmax
 from pallasbench.kernels.attention.configs import QkSoftmaxConfig
+from pallasbench.kernels.attention.probabilities import ampere, tma
 from pallasbench.kernels.device import HALF_DTYPES, current_device, require_dtype
 
 _KERNELS = {
-    8: ampere_qk_softmax.normalise,
-    9: tma_qk_softmax.normalise,
-    10: tma_qk_softmax.normalise,
+    8: ampere.normalise,
+    9: tma.normalise,
+    10: tma.normalise,
 }
 
 

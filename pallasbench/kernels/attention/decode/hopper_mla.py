@@ -25,9 +25,9 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallasbench.kernels._inline import any_in_warp
 from pallasbench.kernels._ring import CONSUMER_REGISTERS, CONSUMERS, PRODUCER_REGISTERS, Ring
-from pallasbench.kernels.attention import split_kv
-from pallasbench.kernels.attention.decode_configs import MlaConfig
-from pallasbench.kernels.attention.mla_tiles import KEYS, ROWS, STEP_KEYS, Bands, Piece
+from pallasbench.kernels.attention.decode import split_kv
+from pallasbench.kernels.attention.decode.configs import MlaConfig
+from pallasbench.kernels.attention.decode.mla_tiles import KEYS, ROWS, STEP_KEYS, Bands, Piece
 from pallasbench.kernels.attention.online_softmax import Softmax, along_rows, filled, hide, weigh
 from pallasbench.kernels.device import SWIZZLED
 

@@ -15,7 +15,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallasbench.kernels._ring import CONSUMER_REGISTERS, CONSUMERS, PRODUCER_REGISTERS, Ring
-from pallasbench.kernels.attention.hopper_backward_sweep import Sweep, Tile
+from pallasbench.kernels.attention.backward.hopper_sweep import Sweep, Tile
 from pallasbench.kernels.device import SWIZZLED, current_device
 
 type Copies = Sequence[tuple[Any, Any]]  # Each is a whole operand, and a buffer for part of it.

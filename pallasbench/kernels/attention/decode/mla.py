@@ -3,10 +3,10 @@
 import jax
 
 from pallasbench.errors import Unsupported
-from pallasbench.kernels.attention import hopper_mla
-from pallasbench.kernels.attention.decode_configs import MlaConfig
-from pallasbench.kernels.attention.hopper_mla import HEAD_DIM, VALUE_DIM
-from pallasbench.kernels.attention.mla_tiles import Bands
+from pallasbench.kernels.attention.decode import hopper_mla
+from pallasbench.kernels.attention.decode.configs import MlaConfig
+from pallasbench.kernels.attention.decode.hopper_mla import HEAD_DIM, VALUE_DIM
+from pallasbench.kernels.attention.decode.mla_tiles import Bands
 from pallasbench.kernels.attention.scoring import Scoring
 from pallasbench.kernels.device import HALF_DTYPES, current_device, require_dtype
 

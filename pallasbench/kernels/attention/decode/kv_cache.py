@@ -10,7 +10,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallasbench.kernels.attention.ampere_scores import fetch
-from pallasbench.kernels.attention.split_kv import quotient
+from pallasbench.kernels.attention.decode.split_kv import quotient
 
 
 class Cursor(NamedTuple):

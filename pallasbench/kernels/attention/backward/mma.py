@@ -15,11 +15,17 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallasbench.errors import Unsupported
-from pallasbench.kernels.attention import mma_backward_copies as copies
 from pallasbench.kernels.attention.ampere_scores import SCORES
-from pallasbench.kernels.attention.backward_config import AttentionBackwardConfig
-from pallasbench.kernels.attention.gradients import Band, Span, base2, score_gradients, weights_of
-from pallasbench.kernels.attention.mma_backward_products import accumulate, add_product, products_of
+from pallasbench.kernels.attention.backward import mma_copies as copies
+from pallasbench.kernels.attention.backward.config import AttentionBackwardConfig
+from pallasbench.kernels.attention.backward.gradients import (
+    Band,
+    Span,
+    base2,
+    score_gradients,
+    weights_of,
+)
+from pallasbench.kernels.attention.backward.mma_products import accumulate, add_product, products_of
 from pallasbench.kernels.attention.online_softmax import filled
 from pallasbench.kernels.attention.scoring import Scoring
 from pallasbench.kernels.attention.tiles import Tiling

@@ -1,0 +1,1 @@
+"""Attention's backward pass, on each GPU."""

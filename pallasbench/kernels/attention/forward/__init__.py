@@ -1,0 +1,1 @@
+"""Attention's forward pass, on each GPU."""

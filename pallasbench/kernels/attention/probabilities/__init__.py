@@ -1,0 +1,1 @@
+"""qk_softmax, which writes the probabilities out."""
