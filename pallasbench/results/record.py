@@ -76,6 +76,7 @@ class Result:
 
     timer: str | None = None
     cache: str | None = None
+    attempts: int = 1  # Workers whose samples are pooled here.
     compile_s: float | None = None
     median_us: float | None = None
     low_us: float | None = None

@@ -1,0 +1,97 @@
+"""A run as the gate sees it, whether it came from run.json, our history or the action's."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from datetime import datetime
+from typing import Any
+
+from pallasbench.results.action import series_name
+from pallasbench.results.record import Result, Run, Status
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Facts:
+    """What PallasBench knows of a point besides its value. Other projects' points have none."""
+
+    task: str
+    impl: str
+    dtype: str
+    device: str
+    size: str | None = None
+    baseline: bool = False
+    status: Status = Status.OK
+    reason: str | None = None
+    low: float | None = None  # The fast end of the value's interval.
+    attempts: int = 1  # Workers whose samples were pooled.
+    tflops: float | None = None
+    gbps: float | None = None
+    fingerprint: str | None = None
+    registers: int | None = None
+    spill_bytes: int | None = None
+    config: Mapping[str, Any] | None = None
+    sm_clock_mhz: int | None = None
+    throttled: bool = False  # In every batch of samples.
+
+
+@dataclass(frozen=True, slots=True)
+class Point:
+    """`value` is positive, or None where the series is named but has no value."""
+
+    value: float | None
+    unit: str
+    facts: Facts | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Snapshot:
+    """What is not known is None. The action's input, for one, has no commit, date or direction."""
+
+    points: Mapping[str, Point]  # By series.
+    bigger_is_better: bool | None = None
+    commit: str | None = None
+    date_ms: int | None = None  # Since the epoch.
+    versions: Mapping[str, str] = field(default_factory=dict)  # The driver's among them.
+
+
+type History = Mapping[str, list[Snapshot]]  # By suite, in the order that they were stored.
+
+
+def snapshot_of(run: Run) -> Snapshot:
+    """A case that failed or is unsupported keeps its series. An interpreted one has none."""
+    where = run.environment
+    points = {
+        series_name(replace(result, timer=result.timer or where.timer)): _point(result)
+        for result in run.results
+        if result.timed or result.status != Status.OK
+    }
+    return Snapshot(
+        points=points,
+        bigger_is_better=False,
+        commit=where.commit,
+        date_ms=round(1000 * datetime.fromisoformat(where.started).timestamp()),
+        versions=where.versions | ({"driver": where.driver} if where.driver else {}),
+    )
+
+
+def _point(result: Result) -> Point:
+    facts = Facts(
+        task=result.task,
+        impl=result.impl,
+        dtype=result.dtype,
+        device=result.device,
+        size=result.size,
+        baseline=result.baseline,
+        status=result.status,
+        reason=result.reason,
+        low=result.low_us,
+        attempts=result.attempts,
+        tflops=result.tflops,
+        gbps=result.gbps,
+        fingerprint=result.fingerprint,
+        registers=result.registers,
+        spill_bytes=result.spill_bytes,
+        config=result.config,
+        sm_clock_mhz=result.sm_clock_mhz,
+        throttled=result.throttled_share == 1,
+    )
+    return Point(result.median_us if result.timed else None, "us", facts)
