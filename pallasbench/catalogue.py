@@ -62,11 +62,11 @@ class Catalogue:
 
     def select(self, selection: Selection) -> list[Case]:
         """In the order of the tasks, with the cases of one task together."""
-        names = _matching("task", selection.tasks, self.tasks)
-        categories = _matching(
+        names = matching("task", selection.tasks, self.tasks)
+        categories = matching(
             "category", selection.categories, {task.category for task in self.tasks.values()}
         )
-        impls = _matching("implementation", selection.impls, {i for _, i in self.implementations})
+        impls = matching("implementation", selection.impls, {i for _, i in self.implementations})
         impls |= set(self.candidates)
         cases = [
             self.case(task.name, impl, selection.size, selection.dtype)
@@ -83,7 +83,7 @@ class Catalogue:
         return cases
 
 
-def _matching(kind: str, patterns: Sequence[str], known: Collection[str]) -> set[str]:
+def matching(kind: str, patterns: Sequence[str], known: Collection[str]) -> set[str]:
     matched = set() if patterns else set(known)
     for pattern in patterns:
         found = [name for name in known if fnmatch.fnmatchcase(name, pattern)]

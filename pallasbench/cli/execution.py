@@ -85,7 +85,7 @@ def execute(
     workers: int = 1,
 ) -> Run:
     run_group = functools.partial(winners.run, stored)
-    with _log_in(recorder.path.parent) as log, ProgressReport() as progress:
+    with log_in(recorder.path.parent) as log, ProgressReport() as progress:
         return runner.execute(
             cases, settings, recorder, progress, log, deadline, workers, run_group
         )
@@ -112,14 +112,14 @@ def tune(
         progress_folder=progress_folder,
         retune=retune,
     )
-    with _log_in(folder) as log, ProgressReport() as progress:
+    with log_in(folder) as log, ProgressReport() as progress:
         summary = session.tune(plan, progress, log, deadline)
     write_json(report_path, dataclasses.asdict(summary))
     return summary
 
 
 @contextlib.contextmanager
-def _log_in(folder: Path) -> Iterator[IO[bytes]]:
+def log_in(folder: Path) -> Iterator[IO[bytes]]:
     """Takes whatever the workers print."""
     require_writable(folder / LOG_NAME)
     folder.mkdir(parents=True, exist_ok=True)

@@ -8,6 +8,8 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
 
@@ -22,10 +24,19 @@ class WorkerDied(Exception):
     """The message says how."""
 
 
+@dataclass(frozen=True)
+class Launch:
+    """`command` is given two more arguments: the descriptors of its socket and its lifeline."""
+
+    command: Sequence[str] = (sys.executable, "-P", "-m", "pallasbench.measure.worker")
+    environment: Mapping[str, str] = field(default_factory=dict)
+    folder: Path | None = None
+
+
 class WorkerProcess:
-    def __init__(self, settings: Settings, log: IO[bytes]) -> None:
+    def __init__(self, settings: Settings, log: IO[bytes], launch: Launch | None = None) -> None:
         """Starts the process, whose output is appended to `log`. Call `start` next."""
-        self._settings, self._log = settings, log
+        self._settings, self._log, launch = settings, log, launch or Launch()
         self._log_start = log.seek(0, os.SEEK_END)
         # Owned here, since a worker that is killed cannot remove its compiler dumps.
         self._scratch = tempfile.TemporaryDirectory(
@@ -35,12 +46,13 @@ class WorkerProcess:
         lifeline, self._lifeline = os.pipe()
         descriptors = (theirs.fileno(), lifeline)
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "pallasbench.measure.worker", *map(str, descriptors)],
+            [*launch.command, *map(str, descriptors)],
+            cwd=launch.folder,
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
             pass_fds=descriptors,
-            env=_environment(settings.mode) | {"TMPDIR": self._scratch.name},
+            env=_environment(settings.mode) | {**launch.environment, "TMPDIR": self._scratch.name},
             start_new_session=True,  # So that one signal ends all that it has started.
         )
         theirs.close()
