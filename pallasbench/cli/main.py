@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from pallasbench.cli import compile_cases, doctor, list_cases, run_cases, tune
+from pallasbench.cli import ab, compare, compile_cases, doctor, list_cases, run_cases, tune
 from pallasbench.errors import UsageError
 
 _COMMANDS = {
@@ -17,6 +17,8 @@ _COMMANDS = {
     "compile": compile_cases,
     "tune": tune,
     "doctor": doctor,
+    "compare": compare,
+    "ab": ab,
 }
 
 

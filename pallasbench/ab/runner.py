@@ -1,0 +1,92 @@
+"""A whole `ab` run, from two trees to a saved comparison."""
+
+import contextlib
+import shutil
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+from pallasbench.ab.selection import select
+from pallasbench.ab.session import Session
+from pallasbench.ab.trees import Tree
+from pallasbench.ab.worker import Offer, Terms, Worker
+from pallasbench.catalogue import Selection
+from pallasbench.errors import UsageError
+from pallasbench.history import compare_cases
+from pallasbench.history.comparison import Comparison, Method, Side, worst_first
+from pallasbench.report.progress import ProgressReport
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    base: Tree
+    work: Tree
+    terms: Terms
+    selection: Selection
+    threshold: float
+    run_all: bool
+    timeout_s: float
+    path: Path
+
+
+def execute(plan: Plan, progress: ProgressReport, log: IO[bytes]) -> Comparison:
+    """Saves what is known, even if it is interrupted."""
+    with contextlib.ExitStack() as stack:
+        workers = []
+        for tree in (plan.base, plan.work):
+            # A worker's last line goes into the reason for its death, so each has its own log.
+            own_log = stack.enter_context(tempfile.TemporaryFile("a+b"))
+            stack.callback(_append, own_log, tree.label, log)
+            workers.append(worker := Worker(tree, plan.terms, plan.timeout_s, own_log))
+            stack.callback(worker.close)
+            worker.renew(0)
+        old, new = (worker.offer() for worker in workers)
+        _require_alike(old, new)
+        candidates = [text.rpartition(":")[2] for text in plan.terms.candidates]
+        matches = select(old, new, plan.selection, candidates)
+
+        warnings = [
+            f"{tree.label} has no candidate {name}: {reason}"
+            for tree, offer in ((plan.base, old), (plan.work, new))
+            for name, reason in offer.absent.items()
+        ]
+        if toolchain := compare_cases.toolchain_changes(old.environment, new.environment):
+            warnings.append(f"the toolchain differs, so nothing is skipped: {', '.join(toolchain)}")
+        skip_same = not (plan.run_all or toolchain)
+        session = Session(workers[0], workers[1], plan.threshold, skip_same, progress)
+        progress.begin(new.environment, len(matches))
+        complete = False
+        try:
+            session.run(matches)
+            complete = True
+        finally:
+            comparison = Comparison(
+                method=Method.INTERLEAVED,
+                old=Side(plan.base.label, old.environment),
+                new=Side(plan.work.label, new.environment),
+                threshold=plan.threshold,
+                cases=worst_first(compare_cases.never_all_clear(session.cases)),
+                warnings=warnings,
+                complete=complete,
+            )
+            comparison.write(plan.path)
+    return comparison
+
+
+def _require_alike(old: Offer, new: Offer) -> None:
+    before, after = old.environment, new.environment
+    if before.device != after.device:
+        raise UsageError(f"the base runs on {before.device}, the working tree on {after.device}")
+    if before.timer != after.timer:
+        raise UsageError(
+            f"the base would be timed by {before.timer} and the working tree by {after.timer}; "
+            "install cupti-python for both, or pass --timer host"
+        )
+
+
+def _append(own_log: IO[bytes], label: str, log: IO[bytes]) -> None:
+    if own_log.seek(0, 2):
+        own_log.seek(0)
+        log.write(f"==> {label} <==\n".encode(errors="replace"))
+        shutil.copyfileobj(own_log, log)

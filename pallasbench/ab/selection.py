@@ -1,0 +1,40 @@
+"""Chooses cases among those of both sides, so that one that has disappeared is still asked for."""
+
+from collections.abc import Collection
+
+from pallasbench.ab.session import Match
+from pallasbench.ab.worker import Offer
+from pallasbench.catalogue import Selection, matching
+from pallasbench.errors import UsageError
+from pallasbench.measure.runner import CPU_MAX_BYTES, CPU_MAX_FLOPS
+
+
+def select(
+    old: Offer, new: Offer, selection: Selection, candidates: Collection[str]
+) -> list[Match]:
+    for name, reason in new.absent.items():
+        if name in old.absent:
+            raise UsageError(reason)
+    before, after = ({(case.task, case.impl): case for case in side.cases} for side in (old, new))
+    matches = [Match(before.get(key), after.get(key)) for key in after | before]
+    known = [match.case for match in matches]
+    tasks = matching("task", selection.tasks, {case.task for case in known})
+    categories = matching("category", selection.categories, {case.category for case in known})
+    impls = matching("implementation", selection.impls, {case.impl for case in known})
+    chosen = [
+        match
+        for match, case in zip(matches, known, strict=True)
+        if case.task in tasks and case.category in categories
+        if case.impl in impls or case.impl in candidates
+        if not selection.levels or case.level in selection.levels
+    ]
+    if not chosen:
+        raise UsageError("no case passes all of these filters; `pallasbench list` shows them all")
+    for case in (match.case for match in chosen):
+        too_big = case.traffic_bytes > CPU_MAX_BYTES or case.flops > CPU_MAX_FLOPS
+        if too_big and case.device == "cpu":
+            raise UsageError(
+                f"{case.task} at {case.size} is too big for the CPU, and no GPU is in use; "
+                "use --size SMALL, or `pallasbench compare` on two `compile` runs"
+            )
+    return chosen

@@ -1,0 +1,201 @@
+"""Takes every case through the two sides' workers, and the suspects through fresh ones."""
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Protocol
+
+from pallasbench.ab import decision
+from pallasbench.ab.decision import Decision
+from pallasbench.ab.paired import Contender, Failed, Timing, time_in_turns
+from pallasbench.history import compare_cases
+from pallasbench.history.compare_cases import about, by_status
+from pallasbench.history.comparison import Difference, Verdict
+from pallasbench.measure.supervisor import short_of_memory
+from pallasbench.results.record import Result, Status
+from pallasbench.results.statistics import Estimate, too_short_to_compare
+
+
+@dataclass(frozen=True)
+class Match:
+    """A case as each side lists it, or None where a side lacks it."""
+
+    old: Result | None
+    new: Result | None
+
+    @property
+    def case(self) -> Result:
+        case = self.new or self.old
+        assert case
+        return case
+
+
+@dataclass(frozen=True)
+class _Timed:
+    old: Result
+    new: Result
+    timings: list[Timing]
+
+
+class Observer(Protocol):
+    def working(self, task: str, impl: str) -> None: ...
+
+    def advance(self, line: str) -> None: ...
+
+    def say(self, line: str) -> None: ...
+
+
+@dataclass
+class Session:
+    """`skip_same` passes over the cases whose fingerprint is unchanged."""
+
+    old: Contender
+    new: Contender
+    threshold: float
+    skip_same: bool
+    observer: Observer
+    _settled: list[Difference] = field(default_factory=list)
+    _suspects: dict[int, _Timed] = field(default_factory=dict)
+    _draw: int = 0
+
+    @property
+    def cases(self) -> list[Difference]:
+        """All that is known so far."""
+        unconfirmed = (
+            self._timed(timed, timed.timings[0].ratio, "the run ended before it was confirmed")
+            for timed in self._suspects.values()
+        )
+        return [*self._settled, *unconfirmed]
+
+    def run(self, matches: Sequence[Match]) -> None:
+        for index, match in enumerate(matches):
+            found = self._measure(match)
+            if isinstance(found, Difference):
+                self._settle(found)
+            elif decided := decision.screen(found.timings[0], self.threshold):
+                self._settle(self._decided(found, decided))
+            else:
+                self._suspects[index] = found
+        suspects, pairs = len(self._suspects), 0
+        while self._suspects:
+            pairs += 1
+            self.observer.say(f"Fresh pair of workers {pairs}: {len(self._suspects)} to confirm")
+            self._renew()
+            for index, timed in list(self._suspects.items()):
+                if confirmed := self._confirm(matches[index], timed, suspects):
+                    del self._suspects[index]
+                    self._settle(confirmed)
+
+    def _confirm(self, match: Match, timed: _Timed, suspects: int) -> Difference | None:
+        found = self._measure(match)
+        if isinstance(found, Difference):
+            if found.verdict == Verdict.FIXED:
+                reason = f"the base works only at times, and {found.reason}"
+                return replace(found, verdict=Verdict.CANNOT_TELL, reason=reason)
+            return found
+        timed.timings.extend(found.timings)
+        decided = decision.confirm(timed.timings, self.threshold, suspects)
+        return decided and self._decided(timed, decided)
+
+    def _settle(self, found: Difference) -> None:
+        self._settled.append(found)
+        ratio = f", {found.ratio:.3f}x" if found.ratio else ""
+        self.observer.advance(f"{found.name}: {found.verdict}{ratio}")
+
+    def _renew(self) -> None:
+        self._draw += 1
+        for side in (self.old, self.new):
+            side.close()
+        for side in self._in_order():
+            side.renew(self._draw)
+
+    def _in_order(self) -> list[Contender]:
+        """Whoever allocates first may get the better memory, so that alternates as well."""
+        return [self.new, self.old] if self._draw % 2 else [self.old, self.new]
+
+    def _measure(self, match: Match) -> Difference | _Timed:
+        self.observer.working(match.case.task, match.case.impl)
+        results, timing = self._attempt(match)
+        if any(map(short_of_memory, results.values())):  # Earlier cases may be holding it.
+            self._renew()
+            results, timing = self._attempt(match)
+        crowded = False
+        for side, result in results.items():
+            if short_of_memory(result):
+                results[side] = self._alone(side, match.old if side is self.old else match.new)
+                crowded = True
+        old, new = results.get(self.old), results.get(self.new)
+        if found := by_status(old, new):
+            return found
+        assert old and new
+        if self._skips(old, new):
+            return about(new, Verdict.SKIPPED, compare_cases.SAME_CODE)
+        if timing:
+            return self._trusted(_Timed(old, new, [timing]))
+        reason = "two workers do not fit in memory" if crowded else compare_cases.unlike(old, new)
+        found = about(new, Verdict.CANNOT_TELL, reason or "it is right, but only interpreted")
+        return replace(found, changes=compare_cases.build_changes(old, new))
+
+    def _attempt(self, match: Match) -> tuple[dict[Contender, Result], Timing | None]:
+        listed = {self.old: match.old, self.new: match.new}
+        results = {side: side.build(case) for side in self._in_order() if (case := listed[side])}
+
+        def working() -> list[Contender]:
+            return [side for side, result in results.items() if result.status == Status.OK]
+
+        if len(working()) == 2 and self._skips(results[self.old], results[self.new]):
+            return results, None
+        results |= {side: side.check() for side in working()}
+        timing = None
+        alike = len(working()) == 2 and not compare_cases.unlike(*results.values())
+        if alike and results[self.new].timer:
+            try:
+                timing = time_in_turns(self.old, self.new, self.threshold / 2)
+            except Failed as failure:
+                results[failure.contender] = failure.result
+        results |= {side: side.check_again() for side in working() if results[side].timer}
+        return results, timing
+
+    def _alone(self, side: Contender, case: Result | None) -> Result:
+        assert case
+        for each in (self.old, self.new):
+            each.close()
+        result = side.build(case)
+        result = side.check() if result.status == Status.OK else result
+        self._renew()
+        return result
+
+    def _skips(self, old: Result, new: Result) -> bool:
+        return self.skip_same and compare_cases.same_code(old, new)
+
+    def _trusted(self, timed: _Timed) -> Difference | _Timed:
+        (timing,) = timed.timings
+        if timing.throttled:
+            return self._timed(timed, timing.ratio, "the GPU was throttled throughout")
+        longer_us = timing.old_us * max(1, timing.ratio.median)
+        if too_short_to_compare(replace(timed.new, median_us=longer_us)):
+            reason = "it is too short for the host's clock; use --timer cupti"
+            return self._timed(timed, timing.ratio, reason)
+        return timed
+
+    def _decided(self, timed: _Timed, decided: Decision) -> Difference:
+        verdict, reason = decided.verdict, None
+        slower = verdict == Verdict.REGRESSION
+        if verdict == Verdict.CANNOT_TELL:
+            reason = "its interval is too wide"
+        elif slower and timed.new.baseline:
+            reason = compare_cases.SLOWER_BASELINE
+        found = self._timed(timed, decided.ratio, reason)
+        return replace(found, verdict=verdict, fails=slower and not timed.new.baseline)
+
+    def _timed(self, timed: _Timed, ratio: Estimate, reason: str | None) -> Difference:
+        old_us = statistics.median(timing.old_us for timing in timed.timings)
+        return replace(
+            about(timed.new, Verdict.CANNOT_TELL, reason),
+            old_us=old_us,
+            new_us=old_us * ratio.median,
+            ratio=ratio.median,
+            low=ratio.low,
+            high=ratio.high,
+            changes=compare_cases.build_changes(timed.old, timed.new),
+        )

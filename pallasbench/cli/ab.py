@@ -1,0 +1,115 @@
+"""Time a git ref and the working tree in turns on one device, and fail on a regression."""
+
+import argparse
+import secrets
+import shutil
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from pallasbench.cli import compare, options
+from pallasbench.errors import UsageError
+from pallasbench.results.files import require_writable
+from pallasbench.toolchain.gpus import Mode
+from pallasbench.tuning import store
+
+if TYPE_CHECKING:
+    from pallasbench.ab.trees import Tree
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("base", metavar="BASE_REF", help="a branch, tag or commit")
+    options.add_selection(parser, default_size="MEDIUM on a GPU, else SMALL")
+    parser.add_argument(
+        "--all", action="store_true", help="run a case though its fingerprint is unchanged"
+    )
+    parser.add_argument(
+        "--base-python", metavar="PYTHON", help="runs the base (default: this Python)"
+    )
+    compare.add_min_slowdown(parser, "1, or 5 on the CPU")
+    options.add_output_dir(parser, "comparison.json goes")
+    options.add_timeout(parser, "case on each side", 300)
+    options.add_tuned(parser)
+    options.add_timer(parser)
+    parser.add_argument("--require-gpu", action="store_true", help="fail if there is no GPU")
+    options.add_json(parser, "the comparison")
+
+
+def main(args: argparse.Namespace) -> int:
+    from pallasbench.ab import decision, runner, trees
+    from pallasbench.ab.worker import Terms
+    from pallasbench.catalogue import Selection
+    from pallasbench.cli import execution
+    from pallasbench.measure.cuda import gpu_present, require_gpu
+    from pallasbench.report.progress import ProgressReport
+
+    if args.require_gpu or args.timer == "cupti":
+        require_gpu("--require-gpu" if args.require_gpu else "--timer cupti")
+    on_gpu = gpu_present()
+    selection = Selection(
+        size=args.size or ("MEDIUM" if on_gpu else "SMALL"),
+        dtype=args.dtype,
+        levels=args.levels,
+        tasks=args.tasks,
+        categories=args.category,
+        impls=args.impls,
+    )
+    terms = Terms(
+        mode=Mode.GPU if on_gpu else Mode.CPU,
+        gpu="h100",
+        timer=args.timer,
+        size=selection.size,
+        dtype=selection.dtype,
+        seed=secrets.randbelow(options.MAX_SEED),
+        candidates=tuple(args.candidate),
+        tuned=None if args.no_tuned else str(args.tuned or store.DEFAULT_PATH),
+    )
+    default = decision.GPU_THRESHOLD if on_gpu else decision.CPU_THRESHOLD
+    require_writable(path := args.output_dir / "comparison.json")
+    with trees.both(args.base, _python(args.base_python)) as (base, work):
+        _require_inputs(args, base, work)
+        plan = runner.Plan(
+            base=base,
+            work=work,
+            terms=terms,
+            selection=selection,
+            threshold=args.min_slowdown or default,
+            run_all=args.all,
+            timeout_s=args.timeout,
+            path=path,
+        )
+        with execution.log_in(args.output_dir) as log, ProgressReport() as progress:
+            comparison = runner.execute(plan, progress, log)
+    status = compare.conclude(comparison, args.json)
+    if not args.json:
+        print(f"Wrote {path}")
+    return status
+
+
+def _python(name: str | None) -> Path | None:
+    if name is None:
+        return None
+    if not (found := shutil.which(name)):
+        raise UsageError(
+            f"--base-python: {name} is not a program; give a path such as ENV/bin/python"
+        )
+    return Path(found).absolute()  # Resolving the link would leave its environment.
+
+
+def _require_inputs(args: argparse.Namespace, base: "Tree", work: "Tree") -> None:
+    def exists(path: Path) -> bool:
+        return any(tree.own(path).is_file() for tree in (base, work))
+
+    for text in args.candidate:
+        file, _, name = text.rpartition(":")
+        if not file or not name.isidentifier():
+            raise UsageError(f"--candidate takes FILE.py:FUNCTION; got {text!r}")
+        if not exists(Path(file)):
+            raise UsageError(f"--candidate: there is no file {file}, here or in {base.label}")
+    if args.tuned and not exists(args.tuned):
+        raise UsageError(f"--tuned: there is no file {args.tuned}, here or in {base.label}")
+    tuned = not args.no_tuned and exists(args.tuned or store.DEFAULT_PATH)
+    if not (work.harness or args.candidate or tuned or base.python):
+        raise UsageError(
+            f"{work.root} is not a PallasBench tree, so both sides would run the same code; "
+            "name yours with --candidate FILE.py:FUNCTION"
+        )

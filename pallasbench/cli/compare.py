@@ -1,0 +1,54 @@
+"""Compare two stored runs: their times, or the builds of two compile runs."""
+
+import argparse
+import json
+from pathlib import Path
+
+from pallasbench.cli import options
+from pallasbench.history.comparison import Comparison
+from pallasbench.results.record import Run
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("old", type=Path, metavar="OLD", help="a run.json, or its folder")
+    parser.add_argument("new", type=Path, metavar="NEW", help="another")
+    add_min_slowdown(parser, "5, or 25 on the CPU")
+    parser.add_argument(
+        "--all", action="store_true", help="let a case fail though its fingerprint is unchanged"
+    )
+    options.add_json(parser, "the comparison")
+
+
+def add_min_slowdown(parser: argparse.ArgumentParser, default: str) -> None:
+    parser.add_argument(
+        "--min-slowdown",
+        type=percentage,
+        metavar="PERCENT",
+        help=f"the smallest that fails (default: {default})",
+    )
+
+
+def percentage(text: str) -> float:
+    if not 0.1 <= (percent := float(text.removesuffix("%"))) <= 1000:
+        raise argparse.ArgumentTypeError(f"must be from 0.1 to 1000; got {text}")
+    return percent / 100
+
+
+def main(args: argparse.Namespace) -> int:
+    from pallasbench.history.compare_runs import compare
+
+    old, new = (path / "run.json" if path.is_dir() else path for path in (args.old, args.new))
+    labels = (str(args.old), str(args.new))
+    comparison = compare(Run.read(old), Run.read(new), labels, args.min_slowdown, args.all)
+    return conclude(comparison, args.json)
+
+
+def conclude(comparison: Comparison, as_json: bool) -> int:
+    """Prints the comparison, and gives the exit status."""
+    from pallasbench.report.comparison_table import print_comparison
+
+    if as_json:
+        print(json.dumps(comparison.to_json()))
+    else:
+        print_comparison(comparison)
+    return int(comparison.failed)
