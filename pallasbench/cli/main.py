@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from pallasbench.cli import ab, compare, compile_cases, doctor, list_cases, run_cases, tune
+from pallasbench.cli import ab, compare, compile_cases, doctor, gate, history, list_cases, replay, run_cases, tune
 from pallasbench.errors import UsageError
 
 _COMMANDS = {
@@ -19,6 +19,9 @@ _COMMANDS = {
     "doctor": doctor,
     "compare": compare,
     "ab": ab,
+    "gate": gate,
+    "replay": replay,
+    "history": history,
 }
 
 

@@ -3,9 +3,11 @@
 import argparse
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from pallasbench.history import accepted, settings
 from pallasbench.toolchain.gpus import GPUS
 from pallasbench.tuning import store
 
@@ -96,6 +98,37 @@ def add_tuned(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_settings(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--settings",
+        type=Path,
+        metavar="FILE",
+        help=f"thresholds, floors and the quarantine (default: {settings.DEFAULT_PATH}, if there)",
+    )
+
+
+def add_gate(parser: argparse.ArgumentParser) -> None:
+    add_settings(parser)
+    parser.add_argument(
+        "--accepted",
+        type=Path,
+        default=accepted.DEFAULT_PATH,
+        metavar="FILE",
+        help=f"the accepted levels (default: {accepted.DEFAULT_PATH})",
+    )
+    parser.add_argument(
+        "--alert-threshold",
+        type=percentage,
+        metavar="PERCENT",
+        help="fail at once on a time past this share of its level, such as 150",
+    )
+
+
+def gate_settings(args: argparse.Namespace) -> settings.GateSettings:
+    found = settings.read(args.settings)
+    return replace(found, alert_threshold=args.alert_threshold or found.alert_threshold)
+
+
 def add_json(parser: argparse.ArgumentParser, what: str) -> None:
     parser.add_argument("--json", action="store_true", help=f"print {what} as JSON, and no table")
 
@@ -107,6 +140,12 @@ def whole_number(low: int, high: int) -> Callable[[str], int]:
         return int(text)
 
     return integer
+
+
+def percentage(text: str) -> float:
+    if not 100 < (percent := float(text.removesuffix("%"))) < math.inf:
+        raise argparse.ArgumentTypeError(f"must be a percentage above 100; got {text}")
+    return percent
 
 
 def seconds(text: str) -> float:

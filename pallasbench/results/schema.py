@@ -12,24 +12,32 @@ from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, get_args, get_origin
 
-from pallasbench.errors import UsageError
+from pallasbench.errors import UsageError, nearest
 
 _CONFLICT_MARKER = re.compile(rb"^(<{7} |={7}\r?$|>{7} )", re.MULTILINE)
 
 
-@contextlib.contextmanager
-def reading(path: Path, kind: str, version: int, max_bytes: int) -> Iterator[dict[str, Any]]:
-    """The file's top-level object. A `ValueError` in the body is reported as a fault in it."""
+def read_bytes(path: Path, max_bytes: int) -> bytes:
     try:
         with path.open("rb") as file:
             too_big = (
                 path.stat().st_size > max_bytes or len(raw := file.read(max_bytes + 1)) > max_bytes
             )
-        if too_big:
-            raise UsageError(f"{path} is larger than the {max_bytes >> 20} MiB limit")
-        if marker := _CONFLICT_MARKER.search(raw):
-            line = raw.count(b"\n", 0, marker.start()) + 1
-            raise UsageError(f"{path} has a merge conflict at line {line}; resolve it")
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    if too_big:
+        raise UsageError(f"{path} is larger than the {max_bytes >> 20} MiB limit")
+    if marker := _CONFLICT_MARKER.search(raw):
+        line = raw.count(b"\n", 0, marker.start()) + 1
+        raise UsageError(f"{path} has a merge conflict at line {line}; resolve it")
+    return raw
+
+
+@contextlib.contextmanager
+def reading(path: Path, kind: str, version: int, max_bytes: int) -> Iterator[dict[str, Any]]:
+    """The file's top-level object. A `ValueError` in the body is reported as a fault in it."""
+    raw = read_bytes(path, max_bytes)
+    try:
         if not raw.strip():
             raise ValueError("it is empty")
         data = json.loads(
@@ -41,26 +49,24 @@ def reading(path: Path, kind: str, version: int, max_bytes: int) -> Iterator[dic
             advice = "; upgrade pallasbench" * (found > version)
             raise UsageError(f"{path} has format {found}; this version reads {version}{advice}")
         yield data
-    except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror}") from None
     except (ValueError, RecursionError) as error:
         raise UsageError(f"{path} is not {kind}: {error}") from None
 
 
-def parse(annotation: Any, value: Any, name: str = "") -> Any:
-    """`value` as that type, or a `ValueError`. Keys that a dataclass lacks are passed over."""
+def parse(annotation: Any, value: Any, name: str = "", strict: bool = False) -> Any:
+    """`value` as that type, or a `ValueError`. Unknown keys are passed over, unless `strict`."""
     if isinstance(annotation, UnionType):
         (present,) = (option for option in get_args(annotation) if option is not NoneType)
-        return None if value is None else parse(present, value, name)
+        return None if value is None else parse(present, value, name, strict)
     kind, inner = get_origin(annotation) or annotation, get_args(annotation)
     if kind is Any:
         return value
     if is_dataclass(kind) and isinstance(value, dict):
-        return _record(kind, value, name)
+        return _record(kind, value, name, strict)
     if kind is list and isinstance(value, list):
-        return [parse(inner[0], item, f"{name}[{index}]") for index, item in enumerate(value)]
+        return [parse(inner[0], x, f"{name}[{index}]", strict) for index, x in enumerate(value)]
     if kind is dict and isinstance(value, dict):
-        return {key: parse(inner[1], item, f"{name}.{key}") for key, item in value.items()}
+        return {key: parse(inner[1], x, f"{name}.{key}", strict) for key, x in value.items()}
     if issubclass(kind, Enum) and value in list(kind):
         return kind(value)
     if type(value) is kind or (kind is float and type(value) is int):
@@ -68,12 +74,15 @@ def parse(annotation: Any, value: Any, name: str = "") -> Any:
     raise ValueError(f"{name} cannot be {value!r:.60}")
 
 
-def _record(record: Any, data: dict[str, Any], name: str) -> Any:
+def _record(record: Any, data: dict[str, Any], name: str, strict: bool) -> Any:
+    known = [wanted.name for wanted in fields(record)]
+    if strict and (key := next((key for key in data if key not in known), None)) is not None:
+        raise ValueError(f"{name or 'it'} has the unknown key {key!r}{nearest(key, known)}")
     values = {}
     for wanted in fields(record):
         if wanted.name in data:
             inner_name = f"{name}.{wanted.name}".removeprefix(".")
-            values[wanted.name] = parse(wanted.type, data[wanted.name], inner_name)
+            values[wanted.name] = parse(wanted.type, data[wanted.name], inner_name, strict)
         elif wanted.default is wanted.default_factory is MISSING:
             raise ValueError(f"{name or 'it'} lacks {wanted.name!r}")
     return record(**values)

@@ -32,6 +32,29 @@ def estimate(samples: Sequence[float]) -> Estimate:
     return Estimate(statistics.median(ordered), ordered[outside], ordered[count - 1 - outside])
 
 
+def pooled(first: Result, second: Result) -> Result:
+    """Two timings of one case as one. Every sample counts: the better one is never preferred."""
+    assert first.median_us
+    samples = [*first.samples_us, *second.samples_us]
+    time_us = estimate(samples)
+    gain = first.median_us / time_us.median
+    shares = [x.throttled_share for x in (first, second) if x.throttled_share is not None]
+    reasons = {*(first.throttle_reasons or ()), *(second.throttle_reasons or ())}
+    return replace(
+        first,
+        attempts=first.attempts + second.attempts,
+        samples_us=samples,
+        median_us=time_us.median,
+        low_us=time_us.low,
+        high_us=time_us.high,
+        tflops=first.tflops and first.tflops * gain,
+        gbps=first.gbps and first.gbps * gain,
+        roofline_share=first.roofline_share and first.roofline_share * gain,
+        throttle_reasons=sorted(reasons) if shares else None,
+        throttled_share=statistics.fmean(shares) if shares else None,
+    )
+
+
 def too_short_to_compare(result: Result) -> bool:
     by_host = result.timer == "host" and result.device != "cpu"
     return by_host and (result.median_us or 0) < SHORTEST_HOST_TIMED_US

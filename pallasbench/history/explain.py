@@ -1,0 +1,51 @@
+"""What an alert says of itself: where it began, what changed there, and how to see it again."""
+
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from pallasbench.history.judgement import Finding
+from pallasbench.history.snapshots import Facts, Snapshot
+from pallasbench.history.track import Mark
+
+
+def between(
+    finding: Finding, snapshots: Sequence[Snapshot], last_good: Mark, first_bad: Mark
+) -> Finding:
+    good, bad = snapshots[last_good.run], snapshots[first_bad.run]
+    old, new = last_good.point.facts, first_bad.point.facts
+    changes = list(_differences(_traits(old), _traits(new))) if old and new else []
+    if good.versions and bad.versions:
+        changes += _differences(good.versions, bad.versions)
+    return replace(finding, last_good=good.commit, first_bad=bad.commit, changes=changes)
+
+
+def reproduce(finding: Finding, facts: Facts | None) -> str | None:
+    """None for another project's series."""
+    if facts is None:
+        return None
+    command = ["ab", finding.last_good, "--all"] if finding.last_good else ["run"]
+    selection = ["--tasks", facts.task, "--impls", facts.impl, "--dtype", facts.dtype]
+    size = ["--size", facts.size] if facts.size else []
+    return shlex.join(["pallasbench", *command, *selection, *size])
+
+
+def accept(finding: Finding, command: Sequence[str]) -> str:
+    return shlex.join([*command, "--accept", "REASON", f"--series={finding.name}"])
+
+
+def _traits(facts: Facts) -> dict[str, Any]:
+    return {
+        "fingerprint": facts.fingerprint,
+        "registers": facts.registers,
+        "spilled bytes": facts.spill_bytes,
+        "SM clock in MHz": facts.sm_clock_mhz,
+        "throttled": facts.throttled,
+    } | {f"config {key}": value for key, value in (facts.config or {}).items()}
+
+
+def _differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[str]:
+    for key in {**old, **new}:
+        if old.get(key) != new.get(key):
+            yield f"{key}: {old.get(key)} -> {new.get(key)}"

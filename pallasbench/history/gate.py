@@ -1,0 +1,137 @@
+"""Judges a run against its history, and replays a history as if each run had been judged."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from pallasbench.errors import UsageError, nearest
+from pallasbench.history.accepted import Acceptance
+from pallasbench.history.judgement import Finding, Judgement, Verdict
+from pallasbench.history.ledger import BASELINE_IS_SLOWER, SLOWDOWN_IS_SHARED, Ledger
+from pallasbench.history.patterns import matches
+from pallasbench.history.settings import GateSettings
+from pallasbench.history.snapshots import History, Snapshot
+from pallasbench.history.verdicts import finding_for, under_floor
+
+
+class Alert(NamedTuple):
+    suite: str
+    run: int
+    name: str
+
+
+def replay(
+    history: History, settings: GateSettings, acceptances: Sequence[Acceptance]
+) -> Iterator[Alert]:
+    """The first failing run of each regression."""
+    for suite, snapshots in history.items():
+        ledger, under = Ledger(settings, acceptances), set[str]()
+        for run, snapshot in enumerate(snapshots):
+            stepped = ledger.add(snapshot)
+            for name, point in snapshot.points.items():
+                sank = bool(under_floor(settings, name, point))
+                if name in stepped or (sank and name not in under):
+                    yield Alert(suite, run, name)
+                if point.value:
+                    (under.add if sank else under.discard)(name)
+
+
+def suite_for(result: Snapshot, history: History, wanted: str | None = None) -> str | None:
+    """The one that shares the most series with `result`, unless one is `wanted`."""
+    if wanted is not None:
+        if wanted not in history:
+            raise UsageError(f"the history has no suite {wanted!r}{nearest(wanted, history)}")
+        return wanted
+    shared = {
+        suite: len(result.points.keys() & set().union(*(x.points for x in snapshots)))
+        for suite, snapshots in history.items()
+    }
+    best = [suite for suite, count in shared.items() if 0 < count == max(shared.values())]
+    if len(best) > 1:
+        raise UsageError(f"the suites {best[0]!r} and {best[1]!r} both fit; choose with --suite")
+    return best[0] if best else None
+
+
+def runs_before(result: Snapshot, snapshots: Sequence[Snapshot]) -> list[Snapshot]:
+    """Those that share a series with `result`, up to `result` itself if it is stored already."""
+
+    def is_result(x: Snapshot) -> bool:
+        # The action dates a run by when it stores it, and is given values of three decimals.
+        stored = ((p.value, result.points.get(name)) for name, p in x.points.items() if p.value)
+        return (x.date_ms or 0) >= (result.date_ms or math.inf) and all(
+            ours and ours.value and math.isclose(value, ours.value, rel_tol=1e-6, abs_tol=1e-3)
+            for value, ours in stored
+        )
+
+    like = [x for x in snapshots if not x.points.keys().isdisjoint(result.points)]
+    own = [i for i, x in enumerate(like) if x.commit == result.commit and is_result(x)]
+    return like[: own[-1]] if own else like
+
+
+def ledger_for(
+    result: Snapshot,
+    earlier: Sequence[Snapshot],
+    settings: GateSettings,
+    acceptances: Sequence[Acceptance] = (),
+) -> Ledger:
+    if result.bigger_is_better is None and earlier:
+        result = replace(result, bigger_is_better=earlier[-1].bigger_is_better)
+    ledger = Ledger(settings, acceptances)
+    for snapshot in (*earlier, result):
+        ledger.add(snapshot)
+    return ledger
+
+
+def judge(
+    ledger: Ledger, *, suite: str | None = None, partial: bool = False, command: Sequence[str] = ()
+) -> Judgement:
+    """Of the ledger's last run. A `partial` one is not expected to hold every series.
+
+    `command` is the one that runs this gate, from which those that accept a finding are made.
+    """
+    result = ledger.snapshots[-1]
+    names = result.points if partial else dict.fromkeys([*result.points, *ledger.accounts])
+    findings = list(filter(None, (finding_for(ledger, name, command) for name in names)))
+    order = list(Verdict)
+    findings.sort(key=lambda x: (not x.fails, order.index(x.verdict), -(x.slowdown or 0)))
+    warnings = [
+        f"{count} series: {excuse}"
+        for excuse in (BASELINE_IS_SLOWER, SLOWDOWN_IS_SHARED)
+        if (count := sum(finding.reason == excuse for finding in findings))
+    ]
+    if len(ledger.snapshots) == 1:
+        warnings.append("the history holds none of these series, so nothing was compared")
+    return Judgement(suite=suite, commit=result.commit, warnings=warnings, findings=findings)
+
+
+def accept(
+    ledger: Ledger, findings: Sequence[Finding], reason: str, patterns: Sequence[str]
+) -> list[Acceptance]:
+    """For all that is red; or else for what is red or suspect, and matches a pattern."""
+    open_to_it = [finding for finding in findings if finding.accept]
+    for pattern in patterns:
+        if not any(matches(pattern, finding.name) for finding in open_to_it):
+            hint = nearest(pattern, [finding.name for finding in open_to_it])
+            raise UsageError(f"no series that can be accepted matches {pattern!r}{hint}")
+
+    def level(finding: Finding) -> float | None:
+        if finding.value is None:
+            return None
+        scale, track = (account := ledger.accounts[finding.name]).scale, account.track
+        # One value can flatter a level by chance, but not by more than the band.
+        by_chance = 0 < track.level - scale.cost(finding.value) < account.band
+        return float(f"{scale.value(track.level):.6g}") if by_chance else finding.value
+
+    return [
+        Acceptance(
+            name=finding.name,
+            value=level(finding),
+            unit=finding.unit or "",
+            reason=reason,
+            commit=ledger.snapshots[-1].commit,
+            until_ms=max(snapshot.date_ms or 0 for snapshot in ledger.snapshots),
+        )
+        for finding in open_to_it
+        if (any(matches(p, finding.name) for p in patterns) if patterns else finding.fails)
+    ]

@@ -1,0 +1,86 @@
+"""pallasbench.toml: thresholds, floors and the quarantine. docs/gate.md describes it."""
+
+import math
+import tomllib
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from pallasbench.errors import UsageError
+from pallasbench.history.patterns import matches, names_gpu
+from pallasbench.results import schema
+
+DEFAULT_PATH = Path("pallasbench.toml")
+MAX_FILE_BYTES = 2**20
+
+
+def _require_above(least: float, **numbers: float | None) -> None:
+    for name, number in numbers.items():
+        if number is not None and not least < number < math.inf:
+            raise ValueError(f"{name} must be above {least}; got {number}")
+
+
+@dataclass(frozen=True)
+class Threshold:
+    pattern: str
+    percent: float
+
+    def __post_init__(self) -> None:
+        _require_above(0, percent=self.percent)
+
+
+@dataclass(frozen=True)
+class Floor:
+    pattern: str
+    gpu: str
+    tflops: float | None = None
+    gbps: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.tflops is self.gbps is None:
+            raise ValueError(f"the floor for {self.pattern!r} needs tflops or gbps")
+        _require_above(0, tflops=self.tflops, gbps=self.gbps)
+
+
+@dataclass(frozen=True)
+class Quarantine:
+    pattern: str
+    reason: str
+    gpu: str = "*"
+
+
+@dataclass(frozen=True)
+class GateSettings:
+    alert_threshold: float | None = None
+    threshold: list[Threshold] = field(default_factory=list)
+    floor: list[Floor] = field(default_factory=list)
+    quarantine: list[Quarantine] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        _require_above(100, alert_threshold=self.alert_threshold)
+
+    def least_percent(self, series: str) -> float:
+        """The smallest slowdown that counts, however quiet the series is."""
+        return next((x.percent for x in self.threshold if matches(x.pattern, series)), 3)
+
+    def floors(self, series: str, gpu: str) -> list[Floor]:
+        return [x for x in self.floor if matches(x.pattern, series) and names_gpu(x.gpu, gpu)]
+
+    def quarantined(self, series: str, gpu: str) -> str | None:
+        """The reason, if it is."""
+        found = (x for x in self.quarantine if matches(x.pattern, series) and names_gpu(x.gpu, gpu))
+        return next((f"quarantined: {x.reason}" for x in found), None)
+
+
+def read(path: Path | None) -> GateSettings:
+    """With no path, those in the working directory, if there are any."""
+    if path is None and not DEFAULT_PATH.exists():
+        return GateSettings()
+    path = path or DEFAULT_PATH
+    raw = schema.read_bytes(path, MAX_FILE_BYTES)
+    try:
+        settings: GateSettings = schema.parse(
+            GateSettings, tomllib.loads(raw.decode("utf-8-sig")), strict=True
+        )
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{path} is not a settings file, in TOML and UTF-8: {error}") from None
+    return settings

@@ -1,0 +1,38 @@
+"""Measures suspect cases again, so that a regression can fail on its own commit."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import IO
+
+from pallasbench.implementation import Case
+from pallasbench.measure.protocol import Settings
+from pallasbench.measure.runner import RunGroup
+from pallasbench.measure.supervisor import Supervisor
+from pallasbench.results.record import Result
+from pallasbench.results.statistics import pooled
+
+
+def measure_again(
+    cases: Sequence[Case],
+    results: Sequence[Result],
+    task: str,
+    settings: Settings,
+    run_group: RunGroup,
+    log: IO[bytes],
+) -> list[Result]:
+    """`results`, with one task's samples pooled with as many again from a fresh worker.
+
+    All of its timed cases take part, so that they are still compared over the same stretches.
+    """
+    assert settings.sampling
+    first = {result.impl: result for result in results if result.task == task and result.timed}
+    group = [c for c in cases if c.problem.task.name == task and c.implementation.name in first]
+    count = max(len(result.samples_us) for result in first.values())
+    settings = replace(settings, sampling=replace(settings.sampling, n_trials=count))
+    with Supervisor(settings, log) as supervisor:
+        outcomes = list(run_group(supervisor, group, lambda _: None))
+    merged = {
+        (task, again.impl): pooled(first[again.impl], again) if again.timed else again
+        for again in (outcome.result for outcome in outcomes)
+    }
+    return [merged.get((result.task, result.impl), result) for result in results]
