@@ -32,23 +32,23 @@ def scores_do_not_fit(problem: Problem, target: Target) -> str | None:
 
 
 def scratch_bytes(problem: Problem) -> int:
-    """Two arrays of scores, and one rearranged copy of each input."""
-    lengths = problem.lengths
+    """Two arrays of scores, and what is rearranged: the queries and the output, or all pages."""
+    lengths, copied = problem.lengths, problem.inputs[:1] * 2
     if "slots" in lengths:
-        lengths["keys"] = lengths["slots"] * lengths["page_size"]
+        lengths["keys"], copied = lengths["slots"] * lengths["page_size"], problem.inputs
     pairs = lengths["length"] ** 2 if "length" in lengths else lengths["queries"] * lengths["keys"]
     scores = lengths.get("batch", 1) * lengths["heads"] * pairs
-    copies = sum(x.size * x.dtype.itemsize for x in problem.inputs)
+    copies = sum(x.size * x.dtype.itemsize for x in copied)
     return 2 * scores * problem.outputs[0].dtype.itemsize + copies
 
 
-def beyond_cudnn(major: int, widths: tuple[int, int], off_diagonal: bool) -> str | None:
-    """`widths` are of keys and values. `off_diagonal` is a causal mask on unequal lengths."""
+def beyond_cudnn(major: int, width: int, *, backward: bool, off_diagonal: bool) -> str | None:
+    """`off_diagonal` is a causal mask on unequal lengths."""
     if major < 8:
         return f"cuDNN's attention needs compute capability 8 or newer; this GPU has {major}"
-    widest = 256 if major == 9 else 128
-    if max(widths) > widest and (major, widths) != (10, (192, 128)):
-        return f"on compute capability {major}, cuDNN's heads are at most {widest} wide"
+    widest = 256 if major == 9 or (major > 9 and not backward) else 128
+    if width > widest:
+        return f"on compute capability {major}, this cuDNN pass takes heads up to {widest} wide"
     if off_diagonal:
         return "cuDNN's causal mask starts at the first row, so it needs as many keys as queries"
     return None
