@@ -7,7 +7,7 @@ import functools
 import json
 import math
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import IO
 
@@ -15,10 +15,12 @@ from pallasbench import packages
 from pallasbench.candidate import Candidate
 from pallasbench.catalogue import Catalogue, Selection, Sources
 from pallasbench.errors import UsageError
+from pallasbench.history.settings import GateSettings
 from pallasbench.implementation import Case
-from pallasbench.measure import runner
+from pallasbench.measure import quarantine, runner
 from pallasbench.measure.pool import workers_for
 from pallasbench.measure.protocol import Settings
+from pallasbench.measure.second_look import measure_again
 from pallasbench.report import terminal
 from pallasbench.report.progress import ProgressReport
 from pallasbench.results.files import require_writable, write_json
@@ -83,12 +85,33 @@ def execute(
     stored: Winners,
     deadline: float = math.inf,
     workers: int = 1,
+    rules: GateSettings | None = None,
 ) -> Run:
-    run_group = functools.partial(winners.run, stored)
+    run_group = quarantine.guarding(rules or GateSettings(), functools.partial(winners.run, stored))
     with log_in(recorder.path.parent) as log, ProgressReport() as progress:
         return runner.execute(
             cases, settings, recorder, progress, log, deadline, workers, run_group
         )
+
+
+def measure_suspects_again(
+    run: Run,
+    suspect: Collection[str],
+    cases: Sequence[Case],
+    settings: Settings,
+    recorder: Recorder,
+    stored: Winners,
+) -> Run:
+    """`suspect` names tasks."""
+    run_group = functools.partial(winners.run, stored)
+    with log_in(recorder.path.parent) as log:
+        for task in suspect:
+            print(f"{task} is suspect; measuring it again in a fresh worker", file=sys.stderr)
+            recorder.results = measure_again(
+                cases, recorder.results, task, settings, run_group, log
+            )
+            run = recorder.save(run.environment, run.complete)
+    return run
 
 
 def tune(
@@ -97,6 +120,7 @@ def tune(
     store_path: Path,
     folder: Path,
     deadline: float,
+    rules: GateSettings,
     retune: bool = False,
 ) -> session.Summary:
     """Keeps its progress in `folder`, and leaves tune.json there."""
@@ -111,6 +135,7 @@ def tune(
         store_path=store_path,
         progress_folder=progress_folder,
         retune=retune,
+        rules=rules,
     )
     with log_in(folder) as log, ProgressReport() as progress:
         summary = session.tune(plan, progress, log, deadline)

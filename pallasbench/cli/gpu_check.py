@@ -17,6 +17,7 @@ from pallasbench.catalogue import Catalogue, Selection, Sources
 from pallasbench.cli import doctor, execution, options
 from pallasbench.cli.main import Parser, dispatch
 from pallasbench.errors import UsageError
+from pallasbench.history.settings import GateSettings
 from pallasbench.implementation import Case
 from pallasbench.measure import environment
 from pallasbench.measure.cuda import gpu_present, require_gpu
@@ -68,6 +69,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         help="spend up to this much of the budget on tuning at LARGE, before timing",
     )
     options.add_tuned(parser)
+    options.add_settings(parser)
     parser.set_defaults(command=_check)
     return dispatch(parser, argv)
 
@@ -80,6 +82,7 @@ def _check(args: argparse.Namespace) -> int:
         require_gpu("--tune" if args.tune else "--require-gpu")
     store_path = args.tuned or store.DEFAULT_PATH
     stored = store.read(store_path) if args.tune else execution.stored_winners(args)
+    rules = options.gate_settings(args)
     mode = Mode.GPU if gpu_present() else Mode.CPU
     stages = _stages(mode, args.tasks)
     recorders = [Recorder(args.out / stage.file, keep_ptx=False) for stage in stages]
@@ -96,12 +99,12 @@ def _check(args: argparse.Namespace) -> int:
         stage = replace(stage, settings=replace(stage.settings, timer=timer))
         if args.tune and stage.file == "run.json":
             until = min(deadline, time.monotonic() + args.tune)
-            tuning_sound = _tune(stage, store_path, args.out, until)
+            tuning_sound = _tune(stage, store_path, args.out, until, rules)
             stored = store.read(store_path)
         others_wait = args.tune or _to_do(stages[-1], _earlier(recorders[-1]), stored, gpu)
         now = time.monotonic()
         until = now + (deadline - now) * stage.share if others_wait else deadline
-        runs[stage.file] = _resume(stage, recorder, stored, gpu, until)
+        runs[stage.file] = _resume(stage, recorder, stored, gpu, until, rules)
     _summarise(runs, mode, diagnosis.copy_gbps)
     sound = tuning_sound and all(run.complete and not run.failed for run in runs.values())
     return int(not sound or (mode == Mode.GPU and diagnosis.timer is None))
@@ -148,11 +151,11 @@ def _breadth_first(cases: Sequence[Case]) -> list[Case]:
     return [case for groups in heaviest_first for group in groups for case in group]
 
 
-def _tune(stage: _Stage, store_path: Path, out: Path, deadline: float) -> bool:
+def _tune(stage: _Stage, store_path: Path, out: Path, deadline: float, rules: GateSettings) -> bool:
     """Whether no candidate was at fault. A search that is merely unfinished resumes next time."""
     cases = session.tunable(stage.cases)
     settings = replace(stage.settings, timeout_s=TUNING_TIMEOUT_S)
-    summary = execution.tune(cases, settings, store_path, out, deadline)
+    summary = execution.tune(cases, settings, store_path, out, deadline, rules)
     print_search(summary.notebooks, len(cases))
     return not summary.faulty
 
@@ -182,7 +185,14 @@ def _to_do(stage: _Stage, earlier: Run | None, stored: Winners, gpu: str) -> lis
     return sorted(cases, key=lambda case: case.problem.task.name in failed)
 
 
-def _resume(stage: _Stage, recorder: Recorder, stored: Winners, gpu: str, deadline: float) -> Run:
+def _resume(
+    stage: _Stage,
+    recorder: Recorder,
+    stored: Winners,
+    gpu: str,
+    deadline: float,
+    rules: GateSettings,
+) -> Run:
     earlier = _earlier(recorder)
     cases = _to_do(stage, earlier, stored, gpu)
     if earlier and not cases:
@@ -192,7 +202,9 @@ def _resume(stage: _Stage, recorder: Recorder, stored: Winners, gpu: str, deadli
     workers = 1 if stage.settings.sampling else workers_for(len(redo))
     if stage.settings.mode == Mode.GPU:
         workers = min(workers, MOST_GPU_WORKERS)
-    return execution.execute(cases, stage.settings, recorder, stored, deadline, workers)
+    if stage.settings.mode == Mode.COMPILE:  # Which runs nothing, and so cannot hang.
+        rules = GateSettings()
+    return execution.execute(cases, stage.settings, recorder, stored, deadline, workers, rules)
 
 
 def _set_aside_if_stale(out: Path, stamp: str, recorders: Sequence[Recorder]) -> None:

@@ -8,7 +8,18 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from pallasbench.cli import ab, compare, compile_cases, doctor, gate, history, list_cases, replay, run_cases, tune
+from pallasbench.cli import (
+    ab,
+    compare,
+    compile_cases,
+    doctor,
+    gate,
+    history,
+    list_cases,
+    replay,
+    run_cases,
+    tune,
+)
 from pallasbench.errors import UsageError
 
 _COMMANDS = {

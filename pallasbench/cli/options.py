@@ -126,7 +126,8 @@ def add_gate(parser: argparse.ArgumentParser) -> None:
 
 def gate_settings(args: argparse.Namespace) -> settings.GateSettings:
     found = settings.read(args.settings)
-    return replace(found, alert_threshold=args.alert_threshold or found.alert_threshold)
+    given = vars(args).get("alert_threshold")  # Commands that judge nothing have no such flag.
+    return replace(found, alert_threshold=given or found.alert_threshold)
 
 
 def add_json(parser: argparse.ArgumentParser, what: str) -> None:

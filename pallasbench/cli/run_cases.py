@@ -43,6 +43,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="for the inputs (default: a new one)",
     )
     parser.add_argument("--correctness-only", action="store_true", help="time nothing")
+    parser.add_argument(
+        "--history",
+        type=Path,
+        metavar="FILE",
+        help="measure again whatever looks slow beside this history, and pool the samples",
+    )
+    options.add_gate(parser)
     options.add_jobs(parser, "one, or one a core with no GPU and --correctness-only")
     where = parser.add_mutually_exclusive_group()
     where.add_argument("--interpret", action="store_true", help="run as if there were no GPU")
@@ -57,6 +64,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     from pallasbench.cli import execution
+    from pallasbench.history import accepted, gate, reading
+    from pallasbench.history.snapshots import snapshot_of
     from pallasbench.measure.protocol import Settings
     from pallasbench.measure.runner import require_cpu_sized
     from pallasbench.measure.sampling import CPU_BUDGET_S, Sampling
@@ -67,6 +76,10 @@ def main(args: argparse.Namespace) -> int:
     execution.require_packages(cases, args.impls, mode)
     execution.require_timer(args.timer)
     winners = execution.stored_winners(args)
+    rules, acceptances = options.gate_settings(args), accepted.read(args.accepted)
+    if args.history and args.correctness_only:
+        raise UsageError("--history needs times; drop it or --correctness-only")
+    history = reading.read_history(args.history) if args.history else {}
     sampling = Sampling(args.n_trials, args.n_warmup)
     if mode == Mode.CPU:
         require_cpu_sized(cases)
@@ -85,7 +98,10 @@ def main(args: argparse.Namespace) -> int:
     workers = execution.workers(args.jobs or (1 if alone else None), cases)
     if workers > 1 and settings.sampling:
         print(f"{workers} workers share the CPU, so its times are rough", file=sys.stderr)
-    run = execution.execute(cases, settings, recorder, winners, workers=workers)
+    run = execution.execute(cases, settings, recorder, winners, workers=workers, rules=rules)
+    if history:
+        suspect = gate.suspect_tasks(snapshot_of(run), history, rules, acceptances)
+        run = execution.measure_suspects_again(run, suspect, cases, settings, recorder, winners)
     if args.action_json and not any(result.timed for result in run.results):
         print(f"Nothing was timed, so there is no {args.action_json}", file=sys.stderr)
     return execution.conclude(run, recorder, args.json)

@@ -36,6 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_output_dir(parser, "progress, tune.json and the log go")
     options.add_timeout(parser, "candidate", 120)
     options.add_timer(parser)
+    options.add_settings(parser)
     options.add_json(parser, "every candidate's outcome")
 
 
@@ -50,6 +51,7 @@ def main(args: argparse.Namespace) -> int:
 
     sources, selected = execution.select(args, "MEDIUM")
     store.read(args.tuned)  # A fault in it is reported now, and not after the first search.
+    rules = options.gate_settings(args)
     cuda.require_gpu("tune times kernels on a GPU, and never in an interpreter")
     if not (cases := session.tunable(selected)):
         raise UsageError("no selected implementation has configurations to search")
@@ -62,7 +64,9 @@ def main(args: argparse.Namespace) -> int:
         timer=args.timer,
         timeout_s=args.timeout,
     )
-    summary = execution.tune(cases, settings, args.tuned, args.output_dir, deadline, args.retune)
+    summary = execution.tune(
+        cases, settings, args.tuned, args.output_dir, deadline, rules, args.retune
+    )
     if args.json:
         print(json.dumps(dataclasses.asdict(summary)))
     else:

@@ -1,6 +1,9 @@
-"""Data branches on a remote, made without touching the work tree."""
+"""Data branches on a remote, read and written without touching the work tree or the index."""
 
+import random
 import subprocess
+import time
+from collections.abc import Callable, Mapping
 
 from pallasbench.errors import UsageError
 
@@ -8,27 +11,82 @@ _IDENTITY = (
     *("-c", "user.name=github-actions[bot]"),
     *("-c", "user.email=41898282+github-actions[bot]@users.noreply.github.com"),
 )
+_MOST_REFUSALS = 3  # Of pushes that no other job's explains.
+_MOST_PAUSE_S = 1.0
 
 
 def ensure_branch(remote: str, branch: str) -> bool:
     """Creates `branch` with one empty commit, unless it exists. Says whether it was created."""
-    ref = f"refs/heads/{branch}"
-    if _git("ls-remote", "--", remote, ref):
+    if _tip(remote, branch):
         return False
-    commit = _git("commit-tree", _git("mktree"), "-m", f"Start {branch}")
+    return update(remote, branch, f"Start {branch}", lambda tip: None if tip else {})
+
+
+def fetch(remote: str, branch: str) -> str | None:
+    """The branch's latest commit, or None if there is no such branch. No local ref changes."""
+    if tip := _tip(remote, branch):
+        flags = ("--quiet", "--no-write-fetch-head", "--no-tags", "--no-auto-gc", "--refmap=")
+        _git("fetch", *flags, "--no-recurse-submodules", "--", remote, f"refs/heads/{branch}")
+    return tip
+
+
+def read(commit: str | None, path: str) -> bytes | None:
+    listed = commit and _git("ls-tree", "--full-tree", commit, "--", path).split()
+    return _git("cat-file", "blob", listed[2].decode()) if listed else None
+
+
+def update(
+    remote: str,
+    branch: str,
+    message: str,
+    change: Callable[[str | None], Mapping[str, bytes] | None],
+) -> bool:
+    """Commits the top-level files that `change(tip)` gives, unless it gives None.
+
+    A push is never forced. When another job gets there first, the change is made again on top.
+    """
+    refusals = 0
+    while (files := change(tip := fetch(remote, branch))) is not None:
+        commit = _commit(tip, files, message)
+        try:
+            _git("push", "--quiet", "--no-verify", "--", remote, f"{commit}:refs/heads/{branch}")
+        except UsageError:
+            time.sleep(random.uniform(0, _MOST_PAUSE_S))
+            refusals = refusals + 1 if _tip(remote, branch) == tip else 0
+            if refusals == _MOST_REFUSALS:
+                raise
+        else:
+            return True
+    return False
+
+
+def _commit(parent: str | None, files: Mapping[str, bytes], message: str) -> str:
+    listing = _git("ls-tree", "-z", "--full-tree", parent) if parent else b""
+    entries = {entry.partition(b"\t")[2]: entry for entry in listing.split(b"\0") if entry}
+    for name, content in files.items():
+        blob = _name("hash-object", "-w", "--stdin", given=content)
+        entries[name.encode()] = f"100644 blob {blob}\t{name}".encode()
+    tree = _name("mktree", "-z", given=b"".join(entry + b"\0" for entry in entries.values()))
+    return _name("commit-tree", tree, *(("-p", parent) if parent else ()), "-m", message)
+
+
+def _tip(remote: str, branch: str) -> str | None:
+    ref = f"refs/heads/{branch}"
+    found = (line.split("\t") for line in _name("ls-remote", "--", remote, ref).splitlines())
+    return next((commit for commit, name in found if name == ref), None)
+
+
+def _name(*args: str, given: bytes = b"") -> str:
+    return _git(*args, given=given).decode().strip()
+
+
+def _git(*args: str, given: bytes = b"") -> bytes:
     try:
-        _git("push", "--", remote, f"{commit}:{ref}")
-    except UsageError:
-        if _git("ls-remote", "--", remote, ref):  # Another job got there first.
-            return False
-        raise
-    return True
-
-
-def _git(*args: str) -> str:
-    done = subprocess.run(
-        ["git", *_IDENTITY, *args], input="", capture_output=True, text=True, check=False
-    )
+        done = subprocess.run(
+            ["git", *_IDENTITY, *args], input=given, capture_output=True, check=False
+        )
+    except OSError as error:
+        raise UsageError(f"cannot run git: {error.strerror}") from None
     if done.returncode:
-        raise UsageError(f"git {args[0]} failed: {done.stderr.strip()}")
-    return done.stdout.strip()
+        raise UsageError(f"git {args[0]} failed: {done.stderr.decode(errors='replace').strip()}")
+    return done.stdout

@@ -16,8 +16,7 @@ def between(
     good, bad = snapshots[last_good.run], snapshots[first_bad.run]
     old, new = last_good.point.facts, first_bad.point.facts
     changes = list(_differences(_traits(old), _traits(new))) if old and new else []
-    if good.versions and bad.versions:
-        changes += _differences(good.versions, bad.versions)
+    changes += _differences(good.versions, bad.versions)
     return replace(finding, last_good=good.commit, first_bad=bad.commit, changes=changes)
 
 
@@ -46,6 +45,7 @@ def _traits(facts: Facts) -> dict[str, Any]:
 
 
 def _differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[str]:
-    for key in {**old, **new}:
-        if old.get(key) != new.get(key):
-            yield f"{key}: {old.get(key)} -> {new.get(key)}"
+    """What either side does not record is no difference."""
+    for key in old:
+        if None not in (old[key], new.get(key)) and old[key] != new[key]:
+            yield f"{key}: {old[key]} -> {new[key]}"

@@ -43,14 +43,18 @@ def suite_for(result: Snapshot, history: History, wanted: str | None = None) -> 
         if wanted not in history:
             raise UsageError(f"the history has no suite {wanted!r}{nearest(wanted, history)}")
         return wanted
+    if len(best := _best_suites(result, history)) > 1:
+        raise UsageError(f"the suites {best[0]!r} and {best[1]!r} both fit; choose with --suite")
+    return best[0] if best else None
+
+
+def _best_suites(result: Snapshot, history: History) -> list[str]:
     shared = {
         suite: len(result.points.keys() & set().union(*(x.points for x in snapshots)))
         for suite, snapshots in history.items()
     }
-    best = [suite for suite, count in shared.items() if 0 < count == max(shared.values())]
-    if len(best) > 1:
-        raise UsageError(f"the suites {best[0]!r} and {best[1]!r} both fit; choose with --suite")
-    return best[0] if best else None
+    most = max(shared.values(), default=0)
+    return [suite for suite, count in shared.items() if 0 < count == most]
 
 
 def runs_before(result: Snapshot, snapshots: Sequence[Snapshot]) -> list[Snapshot]:
@@ -103,6 +107,18 @@ def judge(
     if len(ledger.snapshots) == 1:
         warnings.append("the history holds none of these series, so nothing was compared")
     return Judgement(suite=suite, commit=result.commit, warnings=warnings, findings=findings)
+
+
+def suspect_tasks(
+    result: Snapshot, history: History, settings: GateSettings, acceptances: Sequence[Acceptance]
+) -> list[str]:
+    """Those with a case that a second measurement could turn red."""
+    suite = next(iter(_best_suites(result, history)), None)
+    earlier = [] if suite is None else runs_before(result, history[suite])
+    findings = judge(ledger_for(result, earlier, settings, acceptances), partial=True).findings
+    excuses = (BASELINE_IS_SLOWER, SLOWDOWN_IS_SHARED)
+    suspects = (x for x in findings if x.verdict == Verdict.SUSPECT and x.reason not in excuses)
+    return sorted({facts.task for x in suspects if (facts := result.points[x.name].facts)})
 
 
 def accept(

@@ -3,14 +3,13 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from datetime import datetime
-from typing import Any
+from typing import Any, NamedTuple
 
 from pallasbench.results.action import series_name
-from pallasbench.results.record import Result, Run, Status
+from pallasbench.results.record import Environment, Result, Run, Status
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Facts:
+class Facts(NamedTuple):
     """What PallasBench knows of a point besides its value. Other projects' points have none."""
 
     task: str
@@ -33,8 +32,7 @@ class Facts:
     throttled: bool = False  # In every batch of samples.
 
 
-@dataclass(frozen=True, slots=True)
-class Point:
+class Point(NamedTuple):
     """`value` is positive, or None where the series is named but has no value."""
 
     value: float | None
@@ -64,6 +62,10 @@ def snapshot_of(run: Run) -> Snapshot:
         for result in run.results
         if result.timed or result.status != Status.OK
     }
+    return snapshot_in(where, points)
+
+
+def snapshot_in(where: Environment, points: Mapping[str, Point]) -> Snapshot:
     return Snapshot(
         points=points,
         bigger_is_better=False,
@@ -94,4 +96,6 @@ def _point(result: Result) -> Point:
         sm_clock_mhz=result.sm_clock_mhz,
         throttled=result.throttled_share == 1,
     )
-    return Point(result.median_us if result.timed else None, "us", facts)
+    return Point(
+        result.median_us if result.timed and (result.median_us or 0) > 0 else None, "us", facts
+    )

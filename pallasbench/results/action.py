@@ -1,5 +1,6 @@
 """github-action-benchmark's customSmallerIsBetter format."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 from pallasbench.results.files import write_json
@@ -16,9 +17,15 @@ def write(run: Run, path: Path) -> None:
 
 
 def series_name(result: Result) -> str:
+    r = result
+    return name_of(r.task, r.impl, r.shape, r.dtype, r.device, r.timer)
+
+
+def name_of(
+    task: str, impl: str, shape: Mapping[str, int], dtype: str, device: str, timer: str | None
+) -> str:
     """The action compares whatever shares a name, so all that makes times unlike is part of it."""
-    shape = "x".join(map(str, result.shape.values()))
-    return f"{result.task} {result.impl} {shape} {result.dtype} ({result.device}, {result.timer})"
+    return f"{task} {impl} {'x'.join(map(str, shape.values()))} {dtype} ({device}, {timer})"
 
 
 def _entry(result: Result) -> dict[str, str | float]:
@@ -28,7 +35,12 @@ def _entry(result: Result) -> dict[str, str | float]:
         f"throughput: {result.tflops:.4g} TFLOP/s, {result.gbps:.4g} GB/s",
         "shape: " + ", ".join(f"{axis}={length}" for axis, length in result.shape.items()),
         f"timer: {result.timer}, {result.cache} cache, {len(result.samples_us)} samples",
+        f"size: {result.size}",
     ]
+    if result.baseline:
+        extra.append("role: baseline")
+    if result.fingerprint:
+        extra.append(f"fingerprint: {result.fingerprint}")
     if result.throttle_reasons:
         extra.append(f"throttled: {', '.join(result.throttle_reasons)}")
     return {

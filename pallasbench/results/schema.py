@@ -40,9 +40,7 @@ def reading(path: Path, kind: str, version: int, max_bytes: int) -> Iterator[dic
     try:
         if not raw.strip():
             raise ValueError("it is empty")
-        data = json.loads(
-            raw, parse_float=_finite, parse_constant=_finite, object_pairs_hook=_object
-        )
+        data = json.loads(raw, parse_float=finite, parse_constant=finite, object_pairs_hook=_object)
         if not isinstance(data, dict) or "format" not in data:
             raise ValueError("it lacks 'format'")
         if (found := parse(int, data["format"], "format")) != version:
@@ -95,7 +93,7 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return found
 
 
-def _finite(text: str) -> float:
+def finite(text: str) -> float:
     if not math.isfinite(number := float(text)):
         raise ValueError(f"it holds {text:.60}")
     return number

@@ -2,12 +2,13 @@
 
 import contextlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Protocol
 
+from pallasbench.history.settings import GateSettings
 from pallasbench.implementation import Case
-from pallasbench.measure import environment
+from pallasbench.measure import environment, quarantine
 from pallasbench.measure.protocol import Settings
 from pallasbench.measure.supervisor import OutOfTime, Supervisor
 from pallasbench.results.record import Environment
@@ -33,6 +34,7 @@ class Plan:
     store_path: Path
     progress_folder: Path
     retune: bool = False  # Whether to search cases whose stored winner is up to date.
+    rules: GateSettings = field(default_factory=GateSettings)  # For their quarantine.
 
 
 @dataclass(frozen=True)
@@ -58,13 +60,17 @@ def tune(plan: Plan, observer: Observer, log: IO[bytes], deadline: float) -> Sum
     with Supervisor(plan.settings, log, deadline) as supervisor:
         described = environment.describe(supervisor.ready, plan.settings.seed)
         stamp = environment.stamp(described, plan.settings.sources)
-        observer.begin(described, len(plan.cases))
+        refusals = [quarantine.refusal(plan.rules, case, supervisor.ready) for case in plan.cases]
+        cases = [case for case, refused in zip(plan.cases, refusals, strict=True) if not refused]
+        observer.begin(described, len(cases))
+        for refused in filter(None, refusals):
+            observer.say(f"{refused.task} {refused.impl}: {refused.reason}")
         with contextlib.suppress(OutOfTime):
-            for case in plan.cases:
+            for case in cases:
                 decided.append(found := _decide(case, plan, supervisor, stamp, observer))
                 observer.advance(f"{found.task} {found.impl}: {found.decision}")
-    if complete := len(decided) == len(plan.cases):
-        for case in plan.cases:
+    if complete := len(decided) == len(cases):
+        for case in cases:
             key = winners.key_of(case, described.target)
             notebook.path_in(plan.progress_folder, key).unlink(missing_ok=True)
     return Summary(described, decided, complete)

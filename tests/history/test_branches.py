@@ -1,21 +1,8 @@
 import subprocess
 import sys
 
-import pytest
-
 from harness import ROOT
-
-
-def git(folder, *args):
-    return subprocess.check_output(["git", "-C", folder, *args], text=True).strip()
-
-
-@pytest.fixture
-def clone(tmp_path):
-    git(tmp_path, "init", "--quiet", "--bare", "remote")
-    git(tmp_path, "clone", "--quiet", "remote", "clone")
-    (tmp_path / "clone/work.txt").write_text("mine")
-    return tmp_path / "clone"
+from histories import git
 
 
 def ensure(clone):

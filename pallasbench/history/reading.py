@@ -1,0 +1,103 @@
+"""Reads a history, or a run to be judged, in whichever format it is."""
+
+import contextlib
+import json
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from pallasbench.errors import UsageError
+from pallasbench.history import action_data, records
+from pallasbench.history.snapshots import History, Snapshot, snapshot_of
+from pallasbench.results import record, schema
+
+MAX_HISTORY_BYTES = 128 * 2**20
+_DECODER = json.JSONDecoder(parse_float=schema.finite, parse_constant=schema.finite)
+
+
+def read_history(path: Path) -> History:
+    """A data.js, the action's external JSON, or our JSONL. An empty file is an empty history."""
+    return parse_history(schema.read_bytes(path, MAX_HISTORY_BYTES), str(path))
+
+
+def parse_history(raw: bytes, name: str) -> History:
+    with _faults_in(name, "a benchmark history"):
+        text = raw.decode(json.detect_encoding(raw))
+        if not text.strip():
+            return {}
+        variable = action_data.PREFIX.partition(" ")[0]
+        script = text.lstrip().startswith(variable)
+        first, rest = _first_value(text, text.find("=") + 1 if script else 0)
+        if isinstance(first, dict) and "results" in first:
+            raise ValueError("it is one run; `pallasbench history push` stores those")
+        if not script and isinstance(first, dict) and "format" in first:
+            return _by_size(text)
+        if rest.strip("; \t\r\n"):
+            raise json.JSONDecodeError("Extra data", text, len(text) - len(rest.lstrip()))
+        return action_data.history_from(first)
+
+
+def require_safe_for_action(raw: bytes, name: str) -> History:
+    """The action allows no BOM or semicolon, and replaces what it cannot parse with nothing."""
+    history = parse_history(raw, name)
+    with _faults_in(name, "safe from github-action-benchmark, which would erase it"):
+        if not (text := raw.decode()).startswith(action_data.PREFIX):
+            raise ValueError(f"it must start with {action_data.PREFIX!r}, not {text[:30]!r}")
+        if rest := _first_value(text, len(action_data.PREFIX))[1].strip():
+            raise ValueError(f"it ends with {rest!r:.20}")
+    return history
+
+
+def read_result(path: Path) -> Snapshot:
+    """A run.json, or the JSON that the action is given."""
+    raw = schema.read_bytes(path, record.MAX_FILE_BYTES)
+    with _faults_in(str(path), "a run.json or an action JSON"):
+        if not raw.strip():
+            raise ValueError("it is empty")
+        data = _DECODER.decode(raw.decode(json.detect_encoding(raw)))
+        if isinstance(data, list):
+            if not data:
+                raise ValueError("it holds no result")
+            return Snapshot(points=action_data.points_from(data, "it"))
+        run = record.Run.read(path)
+        if run.environment.mode == "compile":
+            raise UsageError(f"{path} holds no times; `pallasbench compare` judges compiled runs")
+        if run.environment.timer is None:
+            raise UsageError(f"{path} holds no times; run without --correctness-only")
+        return snapshot_of(run)
+
+
+def _first_value(text: str, start: int) -> tuple[Any, str]:
+    value, end = _DECODER.raw_decode(text, len(text) - len(text[start:].lstrip()))
+    return value, text[end:]
+
+
+def _by_size(text: str) -> History:
+    """A suite for each size. Runs that timed nothing, such as compiled ones, are in none."""
+    history: defaultdict[str, list[Snapshot]] = defaultdict(list)
+    for number, line in enumerate(text.split("\n"), 1):
+        if not line.strip():
+            continue
+        try:
+            snapshot = records.snapshot_from(_DECODER.decode(line))
+        except json.JSONDecodeError as error:
+            raise ValueError(f"{error.msg}: line {number} column {error.colno}") from None
+        except ValueError as error:
+            raise ValueError(f"in line {number}, {error}") from None
+        if timed := next((x.facts for x in snapshot.points.values() if x.value), None):
+            history[str(timed.size)].append(snapshot)
+    return dict(history)
+
+
+@contextlib.contextmanager
+def _faults_in(name: str, kind: str) -> Iterator[None]:
+    try:
+        yield
+    except json.JSONDecodeError as error:
+        cut_short = error.pos >= len(error.doc.rstrip()) or error.msg.startswith("Unterminated")
+        raise UsageError(
+            f"{name} is {'truncated' if cut_short else f'not {kind}'}: {error}"
+        ) from None
+    except (ValueError, RecursionError, OverflowError) as error:
+        raise UsageError(f"{name} is not {kind}: {error}") from None

@@ -1,0 +1,138 @@
+"""benchmark_history.jsonl: a line a run, without its samples. docs/formats.md describes it."""
+
+import json
+from dataclasses import asdict, dataclass
+from typing import Any, get_args
+
+from pallasbench.history.snapshots import Facts, Point, Snapshot, snapshot_in
+from pallasbench.results import schema
+from pallasbench.results.action import name_of
+from pallasbench.results.record import Environment, Result, Run, Status
+
+FORMAT = 1
+FILE_NAME = "benchmark_history.jsonl"
+
+# A case is an array of these, since their names would take more room than their values.
+_COLUMNS: dict[str, Any] = {
+    "impl": str,
+    "baseline": bool,
+    "status": str,
+    "reason": str | None,
+    "median_us": float | int | None,
+    "low_us": float | int | None,
+    "high_us": float | int | None,
+    "attempts": int,
+    "roofline_share": float | int | None,
+    "sm_clock_mhz": int | None,
+    "throttled_share": float | int | None,
+    "registers": int | None,
+    "spill_bytes": int | None,
+    "smem_bytes": int | None,
+    "fingerprint": str | None,
+    "config": int | None,  # An index into the line's configs.
+}
+_TYPES = [get_args(annotation) or (annotation,) for annotation in _COLUMNS.values()]
+_MOST_REASON = 120
+
+
+@dataclass(frozen=True)
+class _Problem:
+    task: str
+    category: str
+    size: str
+    dtype: str
+    shape: dict[str, int]
+    ranks: int
+    flops: int
+    traffic_bytes: int
+    cases: Any
+
+
+@dataclass(frozen=True)
+class _Line:
+    environment: Environment
+    complete: bool
+    columns: list[str]
+    configs: Any
+    problems: list[_Problem]
+
+
+def line_of(run: Run) -> bytes:
+    """The same run always gives the same line, so that one which is stored can be recognised."""
+    configs: dict[str, int] = {}
+    problems: dict[tuple[str, str, str], _Problem] = {}
+
+    def cell(result: Result, column: str) -> Any:
+        value = getattr(result, column)
+        if column == "config" and value is not None:
+            return configs.setdefault(json.dumps(value), len(configs))
+        if isinstance(value, float):
+            return float(f"{value:.6g}")
+        return value[:_MOST_REASON] if column == "reason" and value else value
+
+    for r in run.results:
+        new = _Problem(
+            r.task, r.category, r.size, r.dtype, r.shape, r.ranks, r.flops, r.traffic_bytes, []
+        )
+        cases = problems.setdefault((r.task, r.size, r.dtype), new).cases
+        cases.append([cell(r, column) for column in _COLUMNS])
+    stored = [json.loads(config) for config in configs]
+    line = _Line(run.environment, run.complete, [*_COLUMNS], stored, [*problems.values()])
+    return json.dumps({"format": FORMAT, **asdict(line)}, separators=(",", ":")).encode() + b"\n"
+
+
+def snapshot_from(data: Any) -> Snapshot:
+    """Of one parsed line, or a `ValueError` that says what is wrong with it."""
+    if not isinstance(data, dict) or "format" not in data:
+        raise ValueError("it lacks 'format'")
+    if data["format"] != FORMAT:
+        raise ValueError(f"it has format {data['format']!r:.20}; this version reads {FORMAT}")
+    line: _Line = schema.parse(_Line, data)
+    if line.columns[: len(_COLUMNS)] != [*_COLUMNS]:  # A later version may add more at the end.
+        raise ValueError("its columns are not those of this format")
+    if not isinstance(line.configs, list) or not all(isinstance(x, dict) for x in line.configs):
+        raise ValueError("its configs are not a list of objects")
+    where, points = line.environment, {}
+    for problem in line.problems:
+        if not isinstance(problem.cases, list):
+            raise ValueError(f"the cases of {problem.task} are not a list")
+        for case in problem.cases:
+            if point := _point(line, problem, case):
+                conditions = (problem.shape, problem.dtype, where.device, where.timer)
+                points[name_of(problem.task, case[0], *conditions)] = point
+    return snapshot_in(where, points)
+
+
+def _point(line: _Line, problem: _Problem, case: Any) -> Point | None:
+    # schema.parse would take several times as long, and a year holds a few million cells.
+    fits = isinstance(case, list) and len(case) == len(line.columns)
+    if not (fits and all(map(tuple.__contains__, _TYPES, map(type, case)))):
+        raise ValueError(f"{problem.task} cannot have the case {case!r:.80}")
+    impl, baseline, status, reason, median_us, low_us, _, attempts, *rest = case
+    _, sm_clock_mhz, throttled_share, registers, spill_bytes, _, fingerprint, config = rest[:8]
+    if config is not None and not 0 <= config < len(line.configs):
+        raise ValueError(f"{problem.task} {impl} has the config {config}, which is not listed")
+    timed = status == Status.OK and (median_us or 0) > 0
+    if status == Status.OK and not timed:
+        return None
+    facts = Facts(
+        task=problem.task,
+        impl=impl,
+        dtype=problem.dtype,
+        device=line.environment.device,
+        size=problem.size,
+        baseline=baseline,
+        status=Status(status),
+        reason=reason,
+        low=low_us,
+        attempts=attempts,
+        tflops=problem.flops / median_us / 1e6 if timed else None,
+        gbps=problem.traffic_bytes / median_us / 1e3 if timed else None,
+        fingerprint=fingerprint,
+        registers=registers,
+        spill_bytes=spill_bytes,
+        config=None if config is None else line.configs[config],
+        sm_clock_mhz=sm_clock_mhz,
+        throttled=throttled_share == 1,
+    )
+    return Point(median_us if timed else None, "us", facts)
