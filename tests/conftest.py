@@ -1,6 +1,20 @@
 import os
 
+import pytest
+
 # The tests are the same with and without a GPU, and leave it alone.
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["TRITON_INTERPRET"] = "1"
 os.environ["OPENBLAS_NUM_THREADS"] = "1"  # As in a worker.
+
+# Nor may they post anywhere, or act on the CI job that runs them.
+for name in [name for name in os.environ if name.startswith(("GITHUB_", "SLACK_"))]:
+    del os.environ[name]
+
+
+@pytest.fixture
+def gate(tmp_path, monkeypatch, capsys):
+    from histories import Gate
+
+    monkeypatch.chdir(tmp_path)
+    return Gate(tmp_path, capsys)

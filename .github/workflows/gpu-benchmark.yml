@@ -9,6 +9,8 @@ on:
       - scripts/**
       - constraints.txt
       - pallasbench-tuned.json
+      - pallasbench-accepted.json
+      - pallasbench.toml
       - pyproject.toml
       - Makefile
       - .github/workflows/gpu-benchmark.yml
@@ -37,10 +39,20 @@ jobs:
     runs-on: ${{ fromJSON(vars.PALLASBENCH_RUNNER_LABELS || '["self-hosted", "gpu", "a100"]') }}
     timeout-minutes: 60
     permissions:
-      contents: write # Pushes to gh-pages, and comments on a commit that regresses.
+      contents: write # Pushes to gh-pages and benchmark-data, and comments on a commit that regresses.
     env:
       SIZE: ${{ inputs.size || 'MEDIUM' }}
       LEVELS: ${{ inputs.levels || '1 2 3' }}
+      HISTORY: results/benchmark_history.jsonl
+      # Another branch is judged against the history, and never enters it.
+      STORE: ${{ github.event_name == 'push' || github.ref_name == github.event.repository.default_branch }}
+      # Steps that are given GITHUB_TOKEN can use the remote. The empty helper drops the runner's
+      # own, which might store the token.
+      GIT_CONFIG_COUNT: "2"
+      GIT_CONFIG_KEY_0: credential.helper
+      GIT_CONFIG_VALUE_0: ""
+      GIT_CONFIG_KEY_1: credential.helper
+      GIT_CONFIG_VALUE_1: '!f() { echo username=x-access-token; echo "password=$GITHUB_TOKEN"; }; f'
     steps:
       - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
         with:
@@ -48,6 +60,11 @@ jobs:
 
       - name: Install
         run: make setup-bench
+
+      - name: Fetch the history
+        env:
+          GITHUB_TOKEN: ${{ github.token }}
+        run: .venv/bin/pallasbench history pull "$HISTORY"
 
       - name: Check and time
         timeout-minutes: 45 # Short of the job's limit, so that what finished is still published.
@@ -57,7 +74,27 @@ jobs:
           read -ra levels <<< "$LEVELS"
           exec .venv/bin/python scripts/run_benchmark.py --require-gpu \
             --levels "${levels[@]}" --size "$SIZE" --n-trials 100 --n-warmup 20 \
-            --output-dir results/ --action-json results/benchmark.json
+            --output-dir results/ --action-json results/benchmark.json --history "$HISTORY"
+
+      - name: Judge
+        if: ${{ !cancelled() && hashFiles('results/run.json') != '' }}
+        env:
+          PARTIAL: ${{ env.LEVELS != '1 2 3' && '--partial' || '' }}
+        run: |
+          .venv/bin/pallasbench gate results/run.json --history "$HISTORY" \
+            --report results/gate.json ${PARTIAL:+"$PARTIAL"}
+
+      - name: Store the run
+        if: ${{ !cancelled() && env.STORE == 'true' && hashFiles('results/run.json') != '' }}
+        env:
+          GITHUB_TOKEN: ${{ github.token }}
+        run: .venv/bin/pallasbench history push results/run.json
+
+      - name: Report on the commit
+        if: ${{ !cancelled() && hashFiles('results/gate.json') != '' }}
+        env:
+          GITHUB_TOKEN: ${{ github.token }}
+        run: .venv/bin/pallasbench notify github results/gate.json
 
       - name: Upload the results
         if: ${{ always() && hashFiles('results/**') != '' }}
@@ -67,20 +104,19 @@ jobs:
           path: results/
           retention-days: 30
 
-      - name: Create gh-pages if it is missing
-        if: ${{ !cancelled() && hashFiles('results/benchmark.json') != '' }}
+      - name: Create gh-pages if it is missing, and check its data.js
+        id: pages
+        if: ${{ !cancelled() && env.STORE == 'true' && hashFiles('results/benchmark.json') != '' }}
         env:
           GITHUB_TOKEN: ${{ github.token }}
-          # The empty helper drops the runner's own, which might store the token.
-          GIT_CONFIG_COUNT: "2"
-          GIT_CONFIG_KEY_0: credential.helper
-          GIT_CONFIG_VALUE_0: ""
-          GIT_CONFIG_KEY_1: credential.helper
-          GIT_CONFIG_VALUE_1: '!f() { echo username=x-access-token; echo "password=$GITHUB_TOKEN"; }; f'
-        run: .venv/bin/python scripts/ensure_gh_pages.py
+        run: |
+          .venv/bin/python scripts/ensure_gh_pages.py
+          .venv/bin/pallasbench history check
 
-      - name: Publish, and fail on a regression
-        if: ${{ !cancelled() && hashFiles('results/benchmark.json') != '' }}
+      - name: Publish
+        if: ${{ !cancelled() && steps.pages.outcome == 'success' }}
+        env:
+          GIT_CONFIG_COUNT: "0" # The action brings its own credentials.
         uses: benchmark-action/github-action-benchmark@a60cea5bc7b49e15c1f58f411161f99e0df48372 # v1.22.0
         with:
           name: PallasBench GPU (${{ env.SIZE }})
@@ -90,5 +126,16 @@ jobs:
           ref: ${{ github.sha }} # Or a manual run is credited to the branch's tip.
           auto-push: true
           alert-threshold: ${{ inputs.alert_threshold || '150' }}%
-          comment-on-alert: true
-          fail-on-alert: true
+          comment-on-alert: ${{ vars.PALLASBENCH_GATE_ONLY != 'true' }}
+          fail-on-alert: ${{ vars.PALLASBENCH_GATE_ONLY != 'true' }}
+
+      - name: Report to Slack
+        if: ${{ always() }}
+        env:
+          SLACK_WEBHOOK_URL: ${{ secrets.SLACK_WEBHOOK_URL }}
+          STATUS: ${{ job.status }}
+          PARTIAL: ${{ env.LEVELS != '1 2 3' && '--partial' || '' }}
+        run: |
+          [ -n "$SLACK_WEBHOOK_URL" ] || exit 0
+          .venv/bin/pallasbench notify slack results/run.json --history "$HISTORY" \
+            --job-status "$STATUS" ${PARTIAL:+"$PARTIAL"}

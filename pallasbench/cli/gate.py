@@ -2,15 +2,20 @@
 
 import argparse
 import dataclasses
+import functools
 import json
 import sys
 from pathlib import Path
 
 from pallasbench.cli import options
 from pallasbench.errors import UsageError
+from pallasbench.history import accepted, gate, reading
+from pallasbench.history.ledger import Ledger
+from pallasbench.report.verdicts import describe
+from pallasbench.results.files import write_json
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_inputs(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("result", type=Path, metavar="RESULT", help="a run.json or an action JSON")
     parser.add_argument(
         "--history", type=Path, required=True, metavar="FILE", help="a data.js, or our own JSONL"
@@ -20,6 +25,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--partial", action="store_true", help="RESULT holds only some series; none is missing"
     )
     options.add_gate(parser)
+
+
+def read_inputs(args: argparse.Namespace) -> tuple[Ledger, str | None]:
+    """The ledger up to and including the result, and the suite that it is of."""
+    settings, acceptances = options.gate_settings(args), accepted.read(args.accepted)
+    result, history = reading.read_result(args.result), reading.read_history(args.history)
+    suite = gate.suite_for(result, history, args.suite)
+    earlier = [] if suite is None else gate.runs_before(result, history[suite])
+    return gate.ledger_for(result, earlier, settings, acceptances), suite
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_inputs(parser)
     parser.add_argument("--accept", metavar="REASON", help="take the red levels as the baseline")
     parser.add_argument(
         "--series",
@@ -33,23 +51,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    from pallasbench.history import accepted, gate, reading
-    from pallasbench.results.files import write_json
-
     _validate(args)
-    settings, acceptances = options.gate_settings(args), accepted.read(args.accepted)
-    result, history = reading.read_result(args.result), reading.read_history(args.history)
-    suite = gate.suite_for(result, history, args.suite)
-    earlier = [] if suite is None else gate.runs_before(result, history[suite])
-    command = _command(args)
-
-    ledger = gate.ledger_for(result, earlier, settings, acceptances)
-    judgement = gate.judge(ledger, suite=suite, partial=args.partial, command=command)
+    ledger, suite = read_inputs(args)
+    judge = functools.partial(gate.judge, suite=suite, partial=args.partial, command=_command(args))
+    judgement = judge(ledger)
     if args.accept:
         if new := gate.accept(ledger, judgement.findings, args.accept, args.series):
-            accepted.write(args.accepted, acceptances := [*acceptances, *new])
-            ledger = gate.ledger_for(result, earlier, settings, acceptances)
-            judgement = gate.judge(ledger, suite=suite, partial=args.partial, command=command)
+            accepted.write(args.accepted, [*accepted.read(args.accepted), *new])
+            judgement = judge(read_inputs(args)[0])
         done = f"Accepted {len(new)} series; commit {args.accepted}"
         print(done if new else "There is nothing to accept", file=sys.stderr)
 
@@ -58,8 +67,6 @@ def main(args: argparse.Namespace) -> int:
     if args.json:
         print(json.dumps(dataclasses.asdict(judgement)))
     else:
-        from pallasbench.report.verdicts import describe
-
         print(*describe(judgement), sep="\n")
     return int(judgement.failed)
 
@@ -76,13 +83,11 @@ def _validate(args: argparse.Namespace) -> None:
 
 def _command(args: argparse.Namespace) -> list[str]:
     """This one again, as far as it decides the verdicts."""
-    from pallasbench.history.accepted import DEFAULT_PATH
-
     flags = {
         "history": args.history,
         "suite": args.suite,
         "settings": args.settings,
-        "accepted": None if args.accepted == DEFAULT_PATH else args.accepted,
+        "accepted": None if args.accepted == accepted.DEFAULT_PATH else args.accepted,
         "alert-threshold": args.alert_threshold and f"{args.alert_threshold:g}",
     }
     given = (f"--{name}={value}" for name, value in flags.items() if value)

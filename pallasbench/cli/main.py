@@ -16,6 +16,7 @@ from pallasbench.cli import (
     gate,
     history,
     list_cases,
+    notify,
     replay,
     run_cases,
     tune,
@@ -33,6 +34,7 @@ _COMMANDS = {
     "gate": gate,
     "replay": replay,
     "history": history,
+    "notify": notify,
 }
 
 

@@ -5,6 +5,8 @@ import json
 from pathlib import Path
 
 from pallasbench.cli import options
+from pallasbench.history import accepted, gate, reading
+from pallasbench.report.verdicts import describe_replay
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,9 +16,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    from pallasbench.history import accepted, gate, reading
-    from pallasbench.report.verdicts import describe_replay
-
     settings, acceptances = options.gate_settings(args), accepted.read(args.accepted)
     history = reading.read_history(args.history)
     alerts = list(gate.replay(history, settings, acceptances))

@@ -41,11 +41,13 @@ def points_from(benches: list[Any], place: str) -> dict[str, Point]:
 
 
 def _snapshot(run: Any, place: str) -> Snapshot:
+    if not 0 <= (date_ms := _take(run, "date", int | float, place)) < 10**14:
+        raise ValueError(f"the date of {place} is not in milliseconds since 1970")
     return Snapshot(
         points=points_from(_take(run, "benches", list, place), place),
         bigger_is_better=_take(run, "tool", str, place) in _BIGGER_IS_BETTER,
         commit=_take(_take(run, "commit", dict, place), "id", str, f"the commit of {place}"),
-        date_ms=int(_take(run, "date", int | float, place)),
+        date_ms=int(date_ms),
     )
 
 

@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from pallasbench.errors import UsageError
-from pallasbench.history import action_data, records
+from pallasbench.history import action_data, comparison, judgement, records
+from pallasbench.history.comparison import Comparison
+from pallasbench.history.judgement import Judgement
 from pallasbench.history.snapshots import History, Snapshot, snapshot_of
 from pallasbench.results import record, schema
 
@@ -66,6 +68,17 @@ def read_result(path: Path) -> Snapshot:
         if run.environment.timer is None:
             raise UsageError(f"{path} holds no times; run without --correctness-only")
         return snapshot_of(run)
+
+
+def read_report(path: Path) -> Judgement | Comparison:
+    """What `gate`, `compare` or `ab` wrote."""
+    kinds = {judgement.KIND: Judgement, comparison.KIND: Comparison}
+    what = "the JSON of gate, compare or ab"
+    with schema.reading(path, what, judgement.FORMAT, comparison.MAX_FILE_BYTES) as data:
+        if (kind := schema.parse(str | None, data.get("kind"), "kind")) not in kinds:
+            raise ValueError(f"its 'kind' is not {' or '.join(kinds)}")
+        report: Judgement | Comparison = schema.parse(kinds[kind], data)
+    return report
 
 
 def _first_value(text: str, start: int) -> tuple[Any, str]:

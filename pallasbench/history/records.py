@@ -121,6 +121,7 @@ def _point(line: _Line, problem: _Problem, case: Any) -> Point | None:
         dtype=problem.dtype,
         device=line.environment.device,
         size=problem.size,
+        category=problem.category,
         baseline=baseline,
         status=Status(status),
         reason=reason,

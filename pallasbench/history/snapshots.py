@@ -17,6 +17,7 @@ class Facts(NamedTuple):
     dtype: str
     device: str
     size: str | None = None
+    category: str | None = None
     baseline: bool = False
     status: Status = Status.OK
     reason: str | None = None
@@ -82,6 +83,7 @@ def _point(result: Result) -> Point:
         dtype=result.dtype,
         device=result.device,
         size=result.size,
+        category=result.category,
         baseline=result.baseline,
         status=result.status,
         reason=result.reason,

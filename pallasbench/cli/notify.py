@@ -1,0 +1,84 @@
+"""Post verdicts to GitHub, or a run's trends to Slack."""
+
+import argparse
+import json
+import os
+from pathlib import Path
+
+from pallasbench.cli import gate as gate_command
+from pallasbench.errors import UsageError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    services = parser.add_subparsers(required=True, metavar="SERVICE")
+
+    def add(name: str, text: str) -> argparse.ArgumentParser:
+        service = services.add_parser(name, help=text, description=text, allow_abbrev=False)
+        service.add_argument("--dry-run", action="store_true", help="print it, and send nothing")
+        return service
+
+    github = add("github", "Write the step summary, and keep one comment. Reads GITHUB_TOKEN")
+    github.add_argument(
+        "reports", nargs="+", type=Path, metavar="FILE", help="the JSON of gate, compare or ab"
+    )
+    github.set_defaults(service=_github)
+
+    slack = add("slack", "Post the alerts and the last seven days. Reads SLACK_WEBHOOK_URL")
+    gate_command.add_inputs(slack)
+    slack.add_argument(
+        "--job-status",
+        choices=("success", "failure", "cancelled"),
+        default="success",
+        help="unless it is success, RESULT need not exist",
+    )
+    slack.set_defaults(service=_slack)
+
+
+def main(args: argparse.Namespace) -> int:
+    print(args.service(args))
+    return 0
+
+
+def _github(args: argparse.Namespace) -> str:
+    from pallasbench.history.reading import read_report
+    from pallasbench.notify import github
+    from pallasbench.report.markdown import section_of
+
+    sections = [section_of(read_report(path)) for path in args.reports]
+    if args.dry_run:
+        return "\n\n".join(section.text(github.SECTION_BYTES) for section in sections)
+    summarised = github.write_summary(sections)
+    if not (token := os.environ.get("GITHUB_TOKEN", "").strip()):
+        reason = "GITHUB_TOKEN is not set"
+    else:
+        try:
+            return github.update_comment(sections, token)
+        except github.ReadOnly:
+            reason = "GITHUB_TOKEN may not comment"
+    if not summarised:
+        raise UsageError(f"{reason}, and there is no GITHUB_STEP_SUMMARY; try --dry-run")
+    return f"{reason}, so the step summary alone has the verdicts"
+
+
+def _slack(args: argparse.Namespace) -> str:
+    from pallasbench.history import gate
+    from pallasbench.notify import github, slack
+    from pallasbench.report import slack_blocks
+
+    try:
+        ledger, suite = gate_command.read_inputs(args)
+    except UsageError:
+        if args.job_status == "success":
+            raise
+        message = slack_blocks.message(args.job_status, github.run_url(), None, ())
+    else:
+        judgement = gate.judge(ledger, suite=suite, partial=args.partial)
+        message = slack_blocks.message(
+            args.job_status, github.run_url(), judgement, ledger.snapshots
+        )
+    if args.dry_run:
+        return json.dumps(message, indent=1)
+    if not (url := os.environ.get("SLACK_WEBHOOK_URL", "").strip()):
+        raise UsageError("SLACK_WEBHOOK_URL is not set; set it, or pass --dry-run")
+    slack.post(url, message)
+    return "Posted to Slack"

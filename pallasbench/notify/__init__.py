@@ -1,0 +1,1 @@
+"""Posting to GitHub and Slack."""
