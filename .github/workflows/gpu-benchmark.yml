@@ -59,6 +59,7 @@ jobs:
           persist-credentials: false
 
       - name: Install
+        id: install
         run: make setup-bench
 
       - name: Fetch the history
@@ -67,14 +68,17 @@ jobs:
         run: .venv/bin/pallasbench history pull "$HISTORY"
 
       - name: Check and time
+        if: ${{ !cancelled() && steps.install.outcome == 'success' }} # Even with no history.
         timeout-minutes: 45 # Short of the job's limit, so that what finished is still published.
         shell: bash
         # With exec, a cancellation's signal reaches Python, which saves and stops its workers.
         run: |
           read -ra levels <<< "$LEVELS"
+          history=()
+          [ ! -f "$HISTORY" ] || history=(--history "$HISTORY")
           exec .venv/bin/python scripts/run_benchmark.py --require-gpu \
             --levels "${levels[@]}" --size "$SIZE" --n-trials 100 --n-warmup 20 \
-            --output-dir results/ --action-json results/benchmark.json --history "$HISTORY"
+            --output-dir results/ --action-json results/benchmark.json "${history[@]}"
 
       - name: Judge
         if: ${{ !cancelled() && hashFiles('results/run.json') != '' }}
@@ -137,5 +141,7 @@ jobs:
           PARTIAL: ${{ env.LEVELS != '1 2 3' && '--partial' || '' }}
         run: |
           [ -n "$SLACK_WEBHOOK_URL" ] || exit 0
+          [ -x .venv/bin/pallasbench ] || exec curl --silent --fail --max-time 30 \
+            --data '{"text": "PallasBench: the job could not install"}' "$SLACK_WEBHOOK_URL"
           .venv/bin/pallasbench notify slack results/run.json --history "$HISTORY" \
             --job-status "$STATUS" ${PARTIAL:+"$PARTIAL"}

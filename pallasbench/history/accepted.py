@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from pallasbench.history.snapshots import is_value
 from pallasbench.results import schema
 from pallasbench.results.files import write_json
 
@@ -24,7 +25,7 @@ class Acceptance:
     until_ms: int
 
     def __post_init__(self) -> None:
-        if self.value is not None and self.value <= 0:
+        if self.value is not None and not is_value(self.value):
             raise ValueError(f"the value for {self.name!r} must be positive")
 
 

@@ -1,10 +1,9 @@
 """What github-action-benchmark stores, and what it is given, from any project."""
 
 import re
-import sys
 from typing import Any
 
-from pallasbench.history.snapshots import Facts, History, Point, Snapshot
+from pallasbench.history.snapshots import Facts, History, Point, Snapshot, is_value
 
 PREFIX = "window.BENCHMARK_DATA = "
 _BIGGER_IS_BETTER = ("customBiggerIsBetter", "pytest", "benchmarkjs")
@@ -35,16 +34,19 @@ def points_from(benches: list[Any], place: str) -> dict[str, Point]:
         if not (isinstance(name, str) and isinstance(unit, str) and "value" in bench and numeric):
             raise ValueError(f"entry {index} of {place} needs a name, a unit and a numeric value")
         if name not in points:
-            known = value and 0 < value <= sys.float_info.max  # The action stores null as 0.
-            points[name] = Point(value if known else None, unit, _facts(name, bench.get("extra")))
+            points[name] = Point(
+                value if is_value(value) else None, unit, _facts(name, bench.get("extra"))
+            )
     return points
 
 
 def _snapshot(run: Any, place: str) -> Snapshot:
-    if not 0 <= (date_ms := _take(run, "date", int | float, place)) < 10**14:
+    benches = _take(run, "benches", list, place)
+    date_ms = _take(run, "date", int | float, place) if "date" in run else 0
+    if not 0 <= date_ms < 10**14:
         raise ValueError(f"the date of {place} is not in milliseconds since 1970")
     return Snapshot(
-        points=points_from(_take(run, "benches", list, place), place),
+        points=points_from(benches, place),
         bigger_is_better=_take(run, "tool", str, place) in _BIGGER_IS_BETTER,
         commit=_take(_take(run, "commit", dict, place), "id", str, f"the commit of {place}"),
         date_ms=int(date_ms),

@@ -53,23 +53,37 @@ def _best_suites(result: Snapshot, history: History) -> list[str]:
         suite: len(result.points.keys() & set().union(*(x.points for x in snapshots)))
         for suite, snapshots in history.items()
     }
-    most = max(shared.values(), default=0)
-    return [suite for suite, count in shared.items() if 0 < count == most]
+    if most := max(shared.values(), default=0):
+        return [suite for suite, count in shared.items() if count == most]
+    ours = result.conditions
+    return [
+        suite for suite, runs in history.items() if ours and ours in (x.conditions for x in runs)
+    ]
 
 
 def runs_before(result: Snapshot, snapshots: Sequence[Snapshot]) -> list[Snapshot]:
-    """Those that share a series with `result`, up to `result` itself if it is stored already."""
+    """Those of a suite that are like `result`, up to `result` itself if it is stored already."""
 
-    def is_result(x: Snapshot) -> bool:
-        # The action dates a run by when it stores it, and is given values of three decimals.
-        stored = ((p.value, result.points.get(name)) for name, p in x.points.items() if p.value)
-        return (x.date_ms or 0) >= (result.date_ms or math.inf) and all(
-            ours and ours.value and math.isclose(value, ours.value, rel_tol=1e-6, abs_tol=1e-3)
-            for value, ours in stored
+    def same_values(stored: Snapshot) -> bool:
+        # The action is given three decimals, and our history keeps six digits.
+        pairs = ((x.value, result.points.get(name)) for name, x in stored.points.items() if x.value)
+        return all(
+            ours and ours.value and math.isclose(value, ours.value, rel_tol=1e-5, abs_tol=1e-3)
+            for value, ours in pairs
         )
 
-    like = [x for x in snapshots if not x.points.keys().isdisjoint(result.points)]
-    own = [i for i, x in enumerate(like) if x.commit == result.commit and is_result(x)]
+    conditions = result.conditions
+    like = [
+        x
+        for x in snapshots
+        if x.conditions == conditions or not x.points.keys().isdisjoint(result.points)
+    ]
+    if result.date_ms is None:  # Its values alone can tell, and only if they vary from run to run.
+        stored = len(like) > 1 and like[-2].points != like[-1].points == result.points
+        return like[:-1] if stored else like
+    # The action dates a run by when it stores it.
+    later = (i for i, x in enumerate(like) if (x.date_ms or 0) >= result.date_ms)
+    own = [i for i in later if like[i].commit == result.commit and same_values(like[i])]
     return like[: own[-1]] if own else like
 
 
@@ -95,6 +109,7 @@ def judge(
     `command` is the one that runs this gate, from which those that accept a finding are made.
     """
     result = ledger.snapshots[-1]
+    partial = partial and result.complete
     names = result.points if partial else dict.fromkeys([*result.points, *ledger.accounts])
     findings = list(filter(None, (finding_for(ledger, name, command) for name in names)))
     order = list(Verdict)
@@ -106,7 +121,16 @@ def judge(
     ]
     if len(ledger.snapshots) == 1:
         warnings.append("the history holds none of these series, so nothing was compared")
-    return Judgement(suite=suite, commit=result.commit, warnings=warnings, findings=findings)
+    if not result.complete:
+        warnings.append("the run did not finish")
+    return Judgement(
+        suite=suite,
+        conditions=result.conditions,
+        commit=result.commit,
+        partial=partial or not result.complete,
+        warnings=warnings,
+        findings=findings,
+    )
 
 
 def suspect_tasks(
@@ -126,9 +150,13 @@ def accept(
 ) -> list[Acceptance]:
     """For all that is red; or else for what is red or suspect, and matches a pattern."""
     open_to_it = [finding for finding in findings if finding.accept]
+    names = [finding.name for finding in open_to_it]
+    chosen = set() if patterns else {finding.name for finding in open_to_it if finding.fails}
     for pattern in patterns:
-        if not any(matches(pattern, finding.name) for finding in open_to_it):
-            hint = nearest(pattern, [finding.name for finding in open_to_it])
+        found = [pattern] if pattern in names else [x for x in names if matches(pattern, x)]
+        chosen.update(found)
+        if not found:
+            hint = nearest(pattern, names)
             raise UsageError(f"no series that can be accepted matches {pattern!r}{hint}")
 
     def level(finding: Finding) -> float | None:
@@ -149,5 +177,5 @@ def accept(
             until_ms=max(snapshot.date_ms or 0 for snapshot in ledger.snapshots),
         )
         for finding in open_to_it
-        if (any(matches(p, finding.name) for p in patterns) if patterns else finding.fails)
+        if finding.name in chosen
     ]

@@ -46,7 +46,9 @@ class Judgement:
     format: int = FORMAT
     kind: str = KIND
     suite: str | None
+    conditions: str | None = None  # The size, dtype, device and timer, if they are known.
     commit: str | None
+    partial: bool = False  # Whether some series may not have been run.
     warnings: list[str]
     findings: list[Finding]  # Those that fail first, then by verdict, then the slowest first.
 

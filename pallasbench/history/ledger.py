@@ -34,6 +34,7 @@ class Account:
     track: Track
     scale: Scale
     debt: Debt | None = None
+    waived: Shift | None = None  # Its last one, if the machine was blamed for that.
     level: float = math.nan  # Those that it was held against.
     band: float = math.inf
     excuse: str | None = None
@@ -61,7 +62,10 @@ class Ledger:
         self.snapshots.append(snapshot)
         self._witnessed.clear()
         shifts = [(name, self._enter(name, point)) for name, point in snapshot.points.items()]
-        return [name for name, shift in shifts if shift and self._charge(name, shift)]
+        charges = {name: shift for name, shift in shifts if shift and shift.after > shift.before}
+        if any(shift and shift.after < shift.before for _, shift in shifts):
+            charges = self._waivers_to_review() | charges
+        return [name for name, shift in charges.items() if self._charge(name, shift)]
 
     def accepted(self, name: str, last_good: Mark) -> list[Acceptance]:
         """Those that cover what happened to a series just after that mark."""
@@ -76,9 +80,7 @@ class Ledger:
 
     def shared_slowdown(self, name: str, first_bad: int, height: float) -> float:
         """How much slower, since that run, the programs that have not changed have become."""
-        if first_bad not in self._witnessed:
-            self._witnessed[first_bad] = dict(self._witnesses(first_bad))
-        witnesses = self._witnessed[first_bad]
+        witnesses = self._witnesses_since(first_bad)
         others = [slowdown for other, slowdown in witnesses.items() if other != name]
         # A lower clock slows only some kernels. An unchanged one needs but two in its company.
         if name in witnesses and sum(x > height / 2 for x in others) >= min(2, len(others)) > 0:
@@ -100,7 +102,9 @@ class Ledger:
         if facts and track.marks:
             before = track.marks[-1].point.facts
             slow = cost - track.level > EDGE * track.band
-            account.throttled = slow and facts.throttled and not (before and before.throttled)
+            same = before and not before.throttled and before.fingerprint == facts.fingerprint
+            account.throttled = bool(slow and facts.throttled and same)
+            account.throttled &= cost - track.level <= track.hard_limit
             if account.throttled:
                 return None
             if facts.attempts > 1 and facts.low:
@@ -111,7 +115,25 @@ class Ledger:
             track.restart(CONFIRMING)
         elif account.debt and track.level - account.debt.goal < EDGE * track.least_band:
             account.debt = None
-        return shift if shift and shift.after > shift.before else None
+        account.waived = None if shift else account.waived
+        return shift
+
+    def _waivers_to_review(self) -> dict[str, Shift]:
+        """When something gets faster, the machine may have recovered and left a kernel behind."""
+        recent = len(self.snapshots) - 2 * WINDOW
+        return {
+            name: shift
+            for name, account in self.accounts.items()
+            if (shift := account.waived) and shift.first_bad.run >= recent and not account.debt
+            if account.track.marks[-1].run == len(self.snapshots) - 1
+            if account.track.marks[-1].cost > (shift.before + shift.after) / 2
+            if self._witnesses_since(shift.first_bad.run).keys() - {name}
+        }
+
+    def _witnesses_since(self, first_bad: int) -> dict[str, float]:
+        if first_bad not in self._witnessed:
+            self._witnessed[first_bad] = dict(self._witnesses(first_bad))
+        return self._witnessed[first_bad]
 
     def _charge(self, name: str, shift: Shift) -> bool:
         account, facts = self.accounts[name], self.snapshots[-1].points[name].facts
@@ -126,8 +148,10 @@ class Ledger:
         if account.debt:
             account.debt = account.debt._replace(goal=account.debt.goal + min(shared, height))
         if height - shared < EDGE * tolerance:
-            account.excuse = SLOWDOWN_IS_SHARED
+            account.excuse = None if shift is account.waived else SLOWDOWN_IS_SHARED
+            account.waived = shift
             return False
+        account.waived = None
         accepted = self.accepted_cost(name, shift.last_good)
         if shift.after - accepted < EDGE * tolerance:
             account.debt = None

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,7 +16,9 @@ from pallasbench.history.snapshots import History, Snapshot, snapshot_of
 from pallasbench.results import record, schema
 
 MAX_HISTORY_BYTES = 128 * 2**20
-_DECODER = json.JSONDecoder(parse_float=schema.finite, parse_constant=schema.finite)
+_DECODER = json.JSONDecoder(parse_constant=schema.finite)
+_FRAGMENT = re.compile(r"[\w.+-]{0,5}\s*")
+_TRAILING = "; \t\r\n"
 
 
 def read_history(path: Path) -> History:
@@ -35,7 +38,7 @@ def parse_history(raw: bytes, name: str) -> History:
             raise ValueError("it is one run; `pallasbench history push` stores those")
         if not script and isinstance(first, dict) and "format" in first:
             return _by_size(text)
-        if rest.strip("; \t\r\n"):
+        if rest.strip(_TRAILING):
             raise json.JSONDecodeError("Extra data", text, len(text) - len(rest.lstrip()))
         return action_data.history_from(first)
 
@@ -57,7 +60,7 @@ def read_result(path: Path) -> Snapshot:
     with _faults_in(str(path), "a run.json or an action JSON"):
         if not raw.strip():
             raise ValueError("it is empty")
-        data = _DECODER.decode(raw.decode(json.detect_encoding(raw)))
+        data = _DECODER.decode(raw.decode(json.detect_encoding(raw)).rstrip(_TRAILING))
         if isinstance(data, list):
             if not data:
                 raise ValueError("it holds no result")
@@ -67,7 +70,9 @@ def read_result(path: Path) -> Snapshot:
             raise UsageError(f"{path} holds no times; `pallasbench compare` judges compiled runs")
         if run.environment.timer is None:
             raise UsageError(f"{path} holds no times; run without --correctness-only")
-        return snapshot_of(run)
+        if not (snapshot := snapshot_of(run)).points:
+            raise ValueError("it holds no timed or failed case")
+        return snapshot
 
 
 def read_report(path: Path) -> Judgement | Comparison:
@@ -90,12 +95,13 @@ def _by_size(text: str) -> History:
     """A suite for each size. Runs that timed nothing, such as compiled ones, are in none."""
     history: defaultdict[str, list[Snapshot]] = defaultdict(list)
     for number, line in enumerate(text.split("\n"), 1):
-        if not line.strip():
+        if not (line := line.rstrip(_TRAILING)):
             continue
         try:
             snapshot = records.snapshot_from(_DECODER.decode(line))
         except json.JSONDecodeError as error:
-            raise ValueError(f"{error.msg}: line {number} column {error.colno}") from None
+            fault = "is truncated" if _cut_short(error) else "is damaged"
+            raise ValueError(f"line {number} {fault} at column {error.colno}") from None
         except ValueError as error:
             raise ValueError(f"in line {number}, {error}") from None
         if timed := next((x.facts for x in snapshot.points.values() if x.value), None):
@@ -103,14 +109,18 @@ def _by_size(text: str) -> History:
     return dict(history)
 
 
+def _cut_short(error: json.JSONDecodeError) -> bool:
+    """Whether nothing but the start of a value follows the fault."""
+    return error.msg.startswith("Unterminated") or bool(_FRAGMENT.fullmatch(error.doc, error.pos))
+
+
 @contextlib.contextmanager
 def _faults_in(name: str, kind: str) -> Iterator[None]:
     try:
         yield
     except json.JSONDecodeError as error:
-        cut_short = error.pos >= len(error.doc.rstrip()) or error.msg.startswith("Unterminated")
         raise UsageError(
-            f"{name} is {'truncated' if cut_short else f'not {kind}'}: {error}"
+            f"{name} is {'truncated' if _cut_short(error) else f'not {kind}'}: {error}"
         ) from None
     except (ValueError, RecursionError, OverflowError) as error:
         raise UsageError(f"{name} is not {kind}: {error}") from None

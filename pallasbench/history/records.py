@@ -4,7 +4,7 @@ import json
 from dataclasses import asdict, dataclass
 from typing import Any, get_args
 
-from pallasbench.history.snapshots import Facts, Point, Snapshot, snapshot_in
+from pallasbench.history.snapshots import Facts, Point, Snapshot, is_value, snapshot_in
 from pallasbench.results import schema
 from pallasbench.results.action import name_of
 from pallasbench.results.record import Environment, Result, Run, Status
@@ -112,7 +112,7 @@ def _point(line: _Line, problem: _Problem, case: Any) -> Point | None:
     _, sm_clock_mhz, throttled_share, registers, spill_bytes, _, fingerprint, config = rest[:8]
     if config is not None and not 0 <= config < len(line.configs):
         raise ValueError(f"{problem.task} {impl} has the config {config}, which is not listed")
-    timed = status == Status.OK and (median_us or 0) > 0
+    timed = status == Status.OK and is_value(median_us)
     if status == Status.OK and not timed:
         return None
     facts = Facts(

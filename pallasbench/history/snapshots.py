@@ -8,6 +8,9 @@ from typing import Any, NamedTuple
 from pallasbench.results.action import series_name
 from pallasbench.results.record import Environment, Result, Run, Status
 
+# Beyond these, the ratio of two values would overflow.
+LEAST_VALUE, MOST_VALUE = 1e-100, 1e100
+
 
 class Facts(NamedTuple):
     """What PallasBench knows of a point besides its value. Other projects' points have none."""
@@ -50,9 +53,23 @@ class Snapshot:
     commit: str | None = None
     date_ms: int | None = None  # Since the epoch.
     versions: Mapping[str, str] = field(default_factory=dict)  # The driver's among them.
+    complete: bool = True
+
+    @property
+    def conditions(self) -> str | None:
+        """What all of a run's series have in common, if the run is ours."""
+        name, point = next(iter(self.points.items()), ("", None))
+        if not (point and (facts := point.facts)):
+            return None
+        return f"{facts.size} {facts.dtype} ({facts.device}, {name.rpartition(', ')[2]}"
 
 
 type History = Mapping[str, list[Snapshot]]  # By suite, in the order that they were stored.
+
+
+def is_value(number: float | None) -> bool:
+    """The action stores null as 0."""
+    return number is not None and LEAST_VALUE < number < MOST_VALUE
 
 
 def snapshot_of(run: Run) -> Snapshot:
@@ -63,7 +80,7 @@ def snapshot_of(run: Run) -> Snapshot:
         for result in run.results
         if result.timed or result.status != Status.OK
     }
-    return snapshot_in(where, points)
+    return replace(snapshot_in(where, points), complete=run.complete)
 
 
 def snapshot_in(where: Environment, points: Mapping[str, Point]) -> Snapshot:
@@ -99,5 +116,5 @@ def _point(result: Result) -> Point:
         throttled=result.throttled_share == 1,
     )
     return Point(
-        result.median_us if result.timed and (result.median_us or 0) > 0 else None, "us", facts
+        result.median_us if result.timed and is_value(result.median_us) else None, "us", facts
     )

@@ -19,6 +19,7 @@ def pull(remote: str, branch: str) -> bytes:
 def push(run: Run, remote: str, branch: str) -> bool:
     """Says whether the run was added, which it is not if it is there already."""
     line = records.line_of(run)
+    reading.parse_history(line, "the run, once stored,")  # Or it would damage the history.
 
     def appended(tip: str | None) -> dict[str, bytes] | None:
         stored = _stored(tip, branch)

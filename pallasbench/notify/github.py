@@ -64,7 +64,7 @@ def comment_text(sections: Sequence[Section], earlier: str = "") -> str | None:
     _, *parts = _SECTION.split(earlier)
     texts = {key: text.strip() for key, text in zip(parts[::2], parts[1::2], strict=True)}
     for section in sections:
-        if section.failed or section.complete:  # One that did not finish has cleared nothing.
+        if section.failed or section.complete:  # A part of a run clears nothing.
             texts.pop(section.key, None)
     failing = [section for section in sections if section.failed]
     each = min(SECTION_BYTES, COMMENT_BYTES // max(len(failing), 1))
@@ -98,7 +98,7 @@ class _Api:
 
     def call(self, method: str, path: str, body: Any = None) -> httpx.Response:
         response = self._service.request(method, self._root + path, body)
-        if response.status_code == 403 and response.headers.get("x-ratelimit-remaining") != "0":
+        if response.status_code == 403 and "rate limit" not in response.text:
             raise ReadOnly
         if not response.is_success:
             raise self._service.refusal(response)

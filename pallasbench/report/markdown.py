@@ -49,8 +49,9 @@ class Section:
 def section_of(report: Judgement | Comparison) -> Section:
     counts: Iterable[str]
     if isinstance(report, Judgement):
-        subject, complete = f"gate {report.suite}", True
-        title = f"Against the history{f' of {code(report.suite)}' if report.suite else ''}"
+        what = report.conditions or report.suite
+        subject, complete = f"gate {what}", not report.partial
+        title = f"Against the history{f' of {code(what)}' if what else ''}"
         counts = (finding.verdict for finding in report.findings)
         items = [_finding(x) for x in report.findings if x.verdict != judgement.Verdict.UNCHANGED]
     else:
@@ -63,7 +64,7 @@ def section_of(report: Judgement | Comparison) -> Section:
             for x in report.cases
             if x.verdict not in (quiet.UNCHANGED, quiet.SKIPPED)
         ]
-    outcome = "failed" if report.failed else "passed" if complete else "did not finish"
+    outcome = "failed" if report.failed else "passed" if complete else "passed in part"
     tally = ", ".join(f"{count:,} {verdict}" for verdict, count in Counter(counts).items())
     warnings = (f"Warning: {code(warning)}\n" for warning in report.warnings[:_MOST_WARNINGS])
     opening = "\n".join([f"### PallasBench {outcome}\n", f"{title}: {tally}.\n", *warnings])

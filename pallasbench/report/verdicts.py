@@ -39,7 +39,7 @@ def describe_replay(history: History, alerts: Sequence[Alert]) -> Iterator[str]:
 
 def change(finding: Finding) -> str | None:
     """As in "+12.0% (100 -> 112 us; noise band 3.0%)", where + is worse."""
-    if finding.slowdown is None:
+    if finding.slowdown is None or finding.reference is None or finding.value is None:
         return None
     band = f"; noise band {finding.band:.1%}" if finding.band else ""
     values = f"{finding.reference:.4g} -> {finding.value:.4g} {finding.unit}"

@@ -80,6 +80,17 @@ def test_spikes_pass_and_a_series_with_two_speeds_needs_longer(gate):
     assert replayed(gate, {"a": spiky + [130] * 6}) == [(len(spiky) + 5, "a")]
 
 
+@pytest.mark.parametrize("spell", [[160, 160, 100], [50, 50, 100, 100], [160, 100] * 3])
+def test_an_erratic_spell_does_not_hide_a_step(gate, spell):
+    values = STEADY + spell + [160] * 25
+    assert replayed(gate, {"a": values}) == [(len(STEADY + spell) + 7, "a")]
+    assert gate.on_series({"a": values})[0] == 1
+
+
+def test_a_result_that_the_action_has_stored_does_not_confirm_itself(gate):
+    assert verdicts(gate, [*STEADY, 160, 161, 161], since=17) == ["suspect"]
+
+
 def test_replay_says_what_the_gate_said_and_never_looks_ahead(gate):
     values = noisy(20, 0.005) + [x * 1.2 for x in noisy(16, 0.005)] + [150] * 4
     assert replayed(gate, {"a": values}) == [(22, "a"), (38, "a")]
@@ -153,10 +164,10 @@ def test_accepting_survives_the_action_dropping_old_runs(gate):
 
 def test_an_alerts_own_command_accepts_it_alone(gate):
     odd = "-it's $(a) [b]"
-    _, findings = gate.on_series({odd: STEADY + [160] * 3, "b": STEADY + [160] * 3})
+    _, findings = gate.on_series(dict.fromkeys((odd, f"{odd} too"), STEADY + [160] * 3))
     program, *arguments = shlex.split(findings[odd]["accept"])
     assert (program, gate.command(*arguments)[0]) == ("pallasbench", 1)
-    assert {name: x["fails"] for name, x in gate.again()[1].items()} == {odd: False, "b": True}
+    assert [name for name, x in gate.again()[1].items() if x["fails"]] == [f"{odd} too"]
 
 
 def test_a_suspect_is_accepted_only_by_name(gate):
@@ -174,6 +185,8 @@ def test_the_suite_is_found_by_its_series(gate):
     status, _, error = gate.command("gate", "result.json", "--history=history")
     assert (status, "choose with --suite" in error) == (2, True)
     assert gate.again("--suite=Fast")[1]["a"]["verdict"] == "suspect"
+    (gate.folder / "history").write_text(data_js(Other=other))
+    assert (gate.again()[0], gate.again("--suite=Other")[1]["b"]["verdict"]) == (0, "missing")
 
 
 def test_names_stay_text_in_a_log(gate):

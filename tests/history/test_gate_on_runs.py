@@ -50,9 +50,9 @@ def test_only_like_devices_are_compared(gate):
 
 
 def test_a_run_that_is_stored_already_does_not_confirm_itself(gate):
-    runs = history([kernel(100.1234567)], [kernel(160.1234567)], 2)
+    runs = history([kernel(1000.77)], [kernel(1601.2345)], 2)
     assert gate.on_runs([*runs, runs[-1]])[1][ADD]["verdict"] == "suspect"
-    assert gate.on_runs([*runs, run_of(17, kernel(160)), runs[5]])[0] == 0
+    assert gate.on_runs([*runs, run_of(17, kernel(1600)), runs[5]])[0] == 0
 
 
 @pytest.mark.parametrize("slow_runs", [1, 3, 20])
@@ -62,6 +62,20 @@ def test_a_slowdown_that_unchanged_kernels_share_only_warns(gate, slowed, slow_r
     after = [kernel(120 if task in slowed else 100, task) for task in tasks]
     assert gate.on_runs(history([kernel(100, task) for task in tasks], after, slow_runs))[0] == 0
     assert ("machine" in "".join(gate.judgement["warnings"])) == (slow_runs <= 3)
+
+
+@pytest.mark.parametrize(("later_us", "status"), [(130, 1), (100, 0)])
+def test_an_excuse_ends_when_the_machine_recovers(gate, later_us, status):
+    runs = history(*([kernel(t), kernel(t, impl="xla")] for t in (100, 130)))
+    later = [run_of(i, kernel(later_us), kernel(100, impl="xla")) for i in range(18, 24)]
+    assert gate.on_runs(runs + later)[0] == status
+
+
+def test_a_run_that_has_lost_every_series_or_stopped_short_fails(gate):
+    runs = history([kernel(100)], [kernel(100, "L1/exp")], 1)
+    assert gate.on_runs(runs)[1][ADD]["verdict"] == "missing"
+    assert gate.again("--partial")[0] == 0
+    assert gate.on_runs([*runs[:-1], replace(runs[-1], complete=False)], "--partial")[0] == 1
 
 
 def test_a_changed_kernel_answers_for_what_the_machine_does_not_explain(gate):
@@ -101,6 +115,8 @@ def test_throttling_that_is_new_cannot_tell(gate):
     hot = kernel(130, throttled_share=1.0)
     status, findings = gate.on_runs(history([kernel(100)], [hot], 5))
     assert (status, findings[ADD]["verdict"]) == (0, "cannot tell")
+    assert gate.again("--alert-threshold=120")[0] == 1
+    assert gate.on_runs(history([kernel(100)], [replace(hot, fingerprint="b")]))[0] == 1
     assert gate.on_runs(history([kernel(100, throttled_share=1.0)], [hot]))[0] == 1
 
 

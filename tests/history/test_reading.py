@@ -23,7 +23,7 @@ def test_as_people_save_it(text):
     spaced = "\r\n" + text.replace("\n", "\r\n\r\n")
     for raw in (spaced.encode("utf-8-sig"), text.encode("utf-16"), text.rstrip().encode()):
         assert reading.parse_history(raw, "file") == clean
-    assert text is LINES or reading.parse_history(f"{text};\n".encode(), "file") == clean
+    assert reading.parse_history(f"{text.rstrip()};\n".encode(), "file") == clean
 
 
 def test_a_stored_line_keeps_what_the_gate_needs():
@@ -49,7 +49,7 @@ def test_format_1_still_opens(gate):
         ("history", SCRIPT.replace("100", "NaN", 1), "it holds NaN"),
         ("history", SCRIPT.replace('"value": 100', '"value": "1"'), "entry 0 of run 0 of 'Suite'"),
         ("history", SCRIPT.replace('"tool"', '"tol"'), "run 0 of 'Suite' lacks 'tool'"),
-        ("history", LINES[:-40], "line 3 column"),
+        ("history", LINES[:-40], "line 3 is truncated"),
         ("history", LINES + "[]\n", "in line 4, it lacks 'format'"),
         ("history", LINES.replace('"format":1', '"format":2'), "has format 2"),
         ("history", LINES.replace(",100,", ',"x",'), "in line 1, L1/add cannot have the case"),
@@ -65,6 +65,7 @@ def test_format_1_still_opens(gate):
         ("result.json", SCRIPT, "is not a run.json or an action JSON"),
         ("result.json", json.dumps(run_of(0, mode="compile").to_json()), "compare"),
         ("result.json", json.dumps(run_of(0, timer=None).to_json()), "holds no times"),
+        ("result.json", json.dumps(run_of(0).to_json()), "no timed or failed case"),
         ("pallasbench.toml", "alert_treshold = 150", "the nearest is 'alert_threshold'"),
         ("pallasbench.toml", "alert_threshold = 1.5", "must be above 100"),
         ("pallasbench.toml", "[[floor]]\npattern = 'a'\ngpu = 'b'", "needs tflops or gbps"),

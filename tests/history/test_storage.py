@@ -76,6 +76,12 @@ def test_a_damaged_history_is_never_overwritten(clone, history, content, cause):
     assert branches.read(branches.fetch("origin", storage.BRANCH), FILE) == content
 
 
+def test_a_run_that_could_not_be_read_back_is_not_stored(clone, history):
+    run_of(0, kernel(100), started="Monday").write(clone / "run.json")
+    assert history("push", "run.json")[0] == 2
+    assert git(clone, "ls-remote", "origin") == ""
+
+
 def test_a_pull_requests_run_is_never_stored(clone, history, monkeypatch):
     monkeypatch.setenv("GITHUB_EVENT_NAME", "pull_request")
     assert history("push", saved(clone.parent, 0))[0] == 2

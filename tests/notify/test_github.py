@@ -3,7 +3,7 @@ import json
 import pytest
 from markdown_it import MarkdownIt
 
-from histories import run_of
+from histories import kernel, run_of
 from pallasbench.history.comparison import Comparison, Difference, Method, Side, Verdict
 from services import GitHub
 
@@ -87,6 +87,17 @@ def test_each_check_clears_its_own_section_only(gate, github):
     assert "L1/add" not in ours["body"]
 
 
+def test_another_gpu_or_a_part_of_a_run_clears_nothing(gate, github):
+    def cleared(time_us, *flags, **where):
+        runs = [run_of(0, kernel(100), **where), run_of(1, kernel(time_us), **where)]
+        gate.on_runs(runs, "--alert-threshold=150", "--report=gate.json", *flags)
+        gate.command("notify", "github", "gate.json")
+        return "fixed" in github.comments[0]["body"]
+
+    assert not (cleared(200) or cleared(100, device="NVIDIA B200") or cleared(100, "--partial"))
+    assert cleared(100)
+
+
 def test_the_worst_are_sent_and_the_rest_counted(gate, github):
     series = {f"{i} {'é' * 300}": GREEN + [110 + i] * 3 for i in range(1500)}
     assert notify(gate, series)[0] == 0
@@ -127,7 +138,7 @@ def test_it_waits_when_told_to(gate, github):
     "answers",
     [
         [(200, {}, []), (422, {}, "Validation failed")],
-        [(403, {"x-ratelimit-remaining": "0"}, "API rate limit exceeded")],
+        [(403, {}, "You have exceeded a secondary rate limit")],
         [(429, {"retry-after": "3600"}, "")],
         [(401, {}, f"Bad credentials: {TOKEN}")],
         [(200, {}, "<html>")],
