@@ -1,0 +1,222 @@
+"""`ab` with real repositories and workers. No verdict here depends on a time."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+from harness import ROOT, checkout_environment, command
+from pallasbench.ab import trees
+from pallasbench.cli.main import main
+from pallasbench.history.comparison import Comparison
+
+ADD = "def {}(x, y):\n    return x + y\n"
+QUICK = ["--tasks", "L1/add", "--impls", "xla", "--min-slowdown", "1000"]
+
+
+def git(*args):
+    identity = ("-c", "user.name=A", "-c", "user.email=a@example.com")
+    return subprocess.check_output(["git", *identity, *args], text=True).strip()
+
+
+def write(files):
+    for name, text in files.items():
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(text)
+
+
+def commit(files):
+    write(files)
+    git("add", "-A")
+    git("commit", "-qm", "A commit")
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.fixture(autouse=True)
+def repository(tmp_path, monkeypatch):
+    for name in ("a repo", "scratch"):
+        (tmp_path / name).mkdir()
+    monkeypatch.chdir(tmp_path / "a repo")
+    monkeypatch.setenv("TMPDIR", str(tmp_path / "scratch"))
+    monkeypatch.setattr(tempfile, "tempdir", None)
+    git("init", "-q")
+    return tmp_path / "a repo"
+
+
+def ab(capsys, *args):
+    status = main(["ab", *args, "--output-dir", "../out", "--json"])
+    printed = json.loads(capsys.readouterr().out)
+    comparison = Comparison.read(Path("../out/comparison.json"))
+    assert printed == comparison.to_json()
+    return status, comparison, {case.impl: case for case in comparison.cases}
+
+
+def test_a_users_own_repository(repository, capsys, monkeypatch):
+    imports = "from mine.ops import turned\n"
+    commit(
+        {
+            "k.py": imports + ADD.format("kept") + ADD.format("dropped"),
+            "src/mine/__init__.py": "",
+            "src/mine/ops.py": ADD.format("turned"),
+            ".gitattributes": "k.py export-ignore\n",
+        }
+    )
+    write({"k.py": "stashed = 1\n"})
+    git("stash", "-q")
+    write({"k.py": imports + ADD.format("kept") + ADD.format("added")})
+    git("add", "k.py")
+    write({"src/mine/ops.py": "def turned(x, y):\n    return x - y\n"})
+    monkeypatch.syspath_prepend(repository / "src")  # As an editable install does.
+    before = contents(repository)
+
+    candidates = [f"k.py:{name}" for name in ("kept", "dropped", "added", "turned")]
+    status, comparison, cases = ab(capsys, "HEAD", *QUICK, "--candidate", *candidates)
+
+    assert status == 1
+    assert {impl: (case.verdict, case.fails) for impl, case in cases.items()} == {
+        "turned": ("broken", True),
+        "dropped": ("missing", True),
+        "added": ("new", False),
+        "kept": ("unchanged", False),
+        "xla": ("unchanged", False),
+    }
+    assert cases["kept"].low <= cases["kept"].ratio <= cases["kept"].high
+    assert comparison.old.environment.commit == git("rev-parse", "HEAD")
+    assert "HEAD has no candidate added: k.py has no function" in comparison.warnings[0]
+    assert contents(repository) == before
+    assert not list(repository.parent.glob("scratch/*"))
+
+
+@pytest.mark.matrix
+def test_each_side_has_its_own_harness_tuned_file_and_python(repository, capsys):
+    for folder in ("pallasbench", "baselines"):
+        shutil.copytree(ROOT / folder, folder, ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.move("pallasbench/ab", "../ab")  # A base from before there was a driver.
+    entry = {"gpu": "NVIDIA H100 80GB HBM3", "task": "L1/add", "impl": "pallas", "dtype": "bf16"}
+    assert main(["list", "--json", "--tasks", "L1/add"]) == 0
+    entry |= {"shape": json.loads(capsys.readouterr().out)[0]["shape"], "config": {"gone": 1}}
+    commit({"pallasbench-tuned.json": json.dumps({"format": 1, "entries": []})})
+    shutil.move("../ab", "pallasbench/ab")
+    write({"pallasbench-tuned.json": json.dumps({"format": 1, "entries": [entry]})})
+    with Path("baselines/pallasbench_baselines/__init__.py").open("a") as file:
+        file.write("IMPLEMENTATIONS = [i for i in IMPLEMENTATIONS if i.name != 'xla']\n")
+    python = repository.parent / "python"
+    python.write_text(f'#!/bin/sh\necho >> "{python}.used"\nexec "{sys.executable}" "$@"\n')
+    python.chmod(0o755)
+
+    status, _, cases = ab(capsys, "HEAD", *QUICK[:4], "pallas", "--base-python", "../python")
+
+    assert status == 1
+    assert (cases["xla"].verdict, cases["xla"].reason) == ("missing", "it is gone")
+    assert cases["pallas"].verdict == "missing"
+    assert "has no field 'gone'" in cases["pallas"].reason
+    assert Path(f"{python}.used").read_text() == "\n"
+
+
+@pytest.mark.matrix
+def test_a_crash_costs_one_case_and_an_interrupt_leaves_nothing_behind(repository):
+    commit({"k.py": ADD.format("crashes") + ADD.format("hangs")})
+    started = repository.parent / "started"
+    write(
+        {
+            "k.py": "import os, time\ndef crashes(x, y):\n    os.abort()\n"
+            f"def hangs(x, y):\n    open({str(started)!r}, 'w')\n    time.sleep(600)\n"
+        }
+    )
+    before = contents(repository)
+    arguments = [*QUICK, "--candidate", "k.py:crashes", "k.py:hangs", "--output-dir", "../out"]
+    with subprocess.Popen(command("ab", "HEAD", *arguments), env=checkout_environment()) as process:
+        while not started.exists():
+            assert process.poll() is None
+            time.sleep(0.1)
+        workers = psutil.Process(process.pid).children(recursive=True)
+        process.send_signal(signal.SIGINT)
+    assert process.returncode == 130
+    assert len(workers) == 2
+    assert not any(worker.is_running() for worker in workers)
+    assert contents(repository) == before
+    assert not list(repository.parent.glob("scratch/*"))
+    comparison = Comparison.read(Path("../out/comparison.json"))
+    assert not comparison.complete
+    assert [case.verdict for case in comparison.cases] == ["broken", "unchanged"]
+    assert "SIGABRT" in comparison.cases[0].reason
+
+
+def test_an_import_hook_cannot_give_the_base_the_working_trees_code(repository):
+    commit({"lib/mine/__init__.py": "SIDE = 'base'\n"})
+    write(
+        {
+            "lib/mine/__init__.py": "SIDE = 'work'\n",
+            # As setuptools makes an editable install.
+            "../site/sitecustomize.py": "import sys, importlib.machinery as m\n"
+            "class Finder:\n    def find_spec(name, path, target=None):\n"
+            f"        return m.PathFinder.find_spec(name, [{str(repository / 'lib')!r}])\n"
+            "sys.meta_path.append(Finder)\n",
+            "../site/pallasbench/__init__.py": "",
+            "../site/pallasbench/ab/driver.py": "import mine\nprint(mine.SIDE)\n",
+        }
+    )
+    environment = os.environ | {"PYTHONPATH": str(repository.parent / "site")}
+    with trees.both("HEAD", None) as both:
+        sides = [subprocess.check_output(tree.launch.command, env=environment) for tree in both]
+    assert sides == [b"base\n", b"work\n"]
+
+
+def test_the_base_has_its_submodules_and_paths_resolve_from_a_subfolder(repository, monkeypatch):
+    Path("sub").mkdir()
+    monkeypatch.chdir("sub")
+    git("init", "-q")
+    commit({"k.py": "old"})
+    monkeypatch.chdir(repository)
+    git("-c", "advice.addEmbeddedRepo=false", "add", "sub")
+    commit({})
+    write({"sub/k.py": "new", "fresh/note": "", "../outside.py": "shared"})
+    monkeypatch.chdir("fresh")
+    with trees.both("HEAD", None) as both:
+        assert [tree.own(Path("../sub/k.py")).read_text() for tree in both] == ["old", "new"]
+        assert {tree.own(Path("../../outside.py")).read_text() for tree in both} == {"shared"}
+        assert both[0].launch.folder.is_dir()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("nope", "'nope' names no commit"),
+        ("HEAD:k.py", "names no commit"),
+        ("HEAD", "both sides would run the same code"),
+        ("HEAD --candidate k.py", "takes FILE.py:FUNCTION"),
+        ("HEAD --candidate j.py:f", "no file j.py, here or in HEAD"),
+        ("HEAD --tuned t.json", "no file t.json"),
+        ("HEAD --base-python nowhere/python", "is not a program"),
+        ("HEAD --min-slowdown nan", "from 0.1 to 1000"),
+        ("HEAD --require-gpu", "no NVIDIA GPU"),
+        ("HEAD --output-dir k.py", "cannot write"),
+    ],
+)
+def test_bad_usage(arguments, cause, capsys):
+    commit({"k.py": ""})
+    assert main(["ab", *arguments.split()]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert cause in line
+
+
+def test_a_base_that_cannot_be_driven_is_named(repository, capsys, monkeypatch):
+    commit({"README": ""})
+    commit({"pallasbench/measure/worker.py": ""})
+    for ref, cause in [("HEAD~", "HEAD~ is not a PallasBench tree"), ("HEAD", "HEAD is too old")]:
+        assert main(["ab", ref]) == 2
+        assert cause in capsys.readouterr().err
+    monkeypatch.chdir(repository.parent)
+    assert main(["ab", "HEAD"]) == 2
+    assert "must be run in a git checkout" in capsys.readouterr().err
