@@ -1,0 +1,122 @@
+name: Pull request
+
+# The checkout is the pull request merged into its base, so HEAD^1 is that base. Nothing here
+# writes to a history.
+on:
+  pull_request:
+
+permissions: {}
+
+concurrency:
+  group: pull-request-${{ github.event.pull_request.number }}
+  cancel-in-progress: true
+
+jobs:
+  compile:
+    name: Compile gate (${{ matrix.gpu }})
+    runs-on: ubuntu-24.04
+    timeout-minutes: 45
+    strategy:
+      fail-fast: false
+      matrix:
+        gpu: [a100, h100, b200]
+    permissions:
+      contents: read
+      pull-requests: write # Comments. A fork's token stays read-only, and gets the summary alone.
+    env:
+      GPU: ${{ matrix.gpu }}
+    steps:
+      - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
+        with:
+          fetch-depth: 2
+          persist-credentials: false
+
+      - name: Install both sides
+        run: |
+          git worktree add --detach "$RUNNER_TEMP/base" HEAD^1
+          make -C "$RUNNER_TEMP/base" .venv/.has-compile
+          make .venv/.has-compile
+
+      - name: Compile both sides
+        # A case that fails gives status 1, and is for the comparison to judge.
+        run: |
+          results="$PWD/results"
+          build() {
+            .venv/bin/pallasbench compile --gpu "$GPU" --size LARGE --impls pallas \
+              --output-dir "$results/$1" || [ $? = 1 ]
+          }
+          (cd "$RUNNER_TEMP/base" && build base)
+          build head
+
+      - name: Compare
+        working-directory: results
+        run: |
+          ../.venv/bin/pallasbench compare base head --json > comparison.json || [ $? = 1 ]
+          ../.venv/bin/pallasbench compare base head
+
+      - name: Report
+        if: ${{ !cancelled() && hashFiles('results/comparison.json') != '' }}
+        env:
+          GITHUB_TOKEN: ${{ github.token }}
+        run: .venv/bin/pallasbench notify github results/comparison.json
+
+      - name: Upload the results
+        if: ${{ !cancelled() && hashFiles('results/**') != '' }}
+        uses: actions/upload-artifact@bbbca2ddaa5d8feaa63e36b76fdaad77386f024f # v7.0.0
+        with:
+          name: compile-${{ matrix.gpu }}-${{ github.run_attempt }}
+          path: results/
+          retention-days: 14
+
+  ab:
+    name: A/B on the GPU
+    # Only code from someone who can push here may reach the GPU runner.
+    if: >-
+      github.event.pull_request.head.repo.full_name == github.repository
+      && github.event.pull_request.user.type != 'Bot'
+    runs-on: ${{ fromJSON(vars.PALLASBENCH_RUNNER_LABELS || '["self-hosted", "gpu", "a100"]') }}
+    timeout-minutes: 75
+    permissions:
+      contents: read
+      pull-requests: write # Comments.
+    steps:
+      - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
+        with:
+          fetch-depth: 2
+          persist-credentials: false
+
+      - name: Install
+        run: make setup-bench
+
+      - name: Give the base its own packages, if they differ
+        id: base
+        shell: bash
+        run: |
+          git diff --quiet HEAD^1 HEAD -- constraints.txt pyproject.toml && exit 0
+          base="$(mktemp -d -p "$RUNNER_TEMP")"
+          git archive HEAD^1 | tar -x -C "$base"
+          make -C "$base" setup-bench
+          echo "python=$base/.venv/bin/python" >> "$GITHUB_OUTPUT"
+
+      - name: Time both sides in turns
+        timeout-minutes: 60 # Short of the job's limit, so that what finished is still reported.
+        env:
+          BASE_PYTHON: ${{ steps.base.outputs.python || '.venv/bin/python' }}
+        # With exec, a cancellation's signal reaches Python, which saves and stops its workers.
+        run: |
+          exec .venv/bin/pallasbench ab "$(git rev-parse HEAD^1)" --require-gpu --impls pallas \
+            --base-python "$BASE_PYTHON" --output-dir results
+
+      - name: Report
+        if: ${{ !cancelled() && hashFiles('results/comparison.json') != '' }}
+        env:
+          GITHUB_TOKEN: ${{ github.token }}
+        run: .venv/bin/pallasbench notify github results/comparison.json
+
+      - name: Upload the results
+        if: ${{ always() && hashFiles('results/**') != '' }}
+        uses: actions/upload-artifact@bbbca2ddaa5d8feaa63e36b76fdaad77386f024f # v7.0.0
+        with:
+          name: ab-${{ github.run_attempt }}
+          path: results/
+          retention-days: 14
