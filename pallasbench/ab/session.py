@@ -95,7 +95,7 @@ class Session:
             return found
         timed.timings.extend(found.timings)
         decided = decision.confirm(timed.timings, self.threshold, suspects)
-        return decided and self._decided(timed, decided)
+        return self._decided(timed, decided) if decided else None
 
     def _settle(self, found: Difference) -> None:
         self._settled.append(found)
