@@ -55,7 +55,8 @@ class Band:
             return Span(0, 0, whole, blocks)
         diagonal, window = first_query + self._shift, self.scoring.window
         end = _blocks(diagonal + queries + block - 1, block, 0, blocks)
-        first = first_clear = 0
+        first: Any = 0
+        first_clear: Any = 0
         if window is not None:
             first = _blocks(diagonal - window + 1, block, 0, end)
             first_clear = _blocks(diagonal + queries - window + block - 1, block, first, end)
