@@ -11,7 +11,14 @@ def loaded_after(code):
 
 
 def test_records_reports_and_the_parser_do_not_import_jax():
-    modules = ("cli.main", "results.recorder", "report.progress", "history.branches")
+    modules = (
+        "cli.main",
+        "results.recorder",
+        "report.progress",
+        "history.gate",
+        "notify.github",
+        "report.slack_blocks",
+    )
     assert "jax" not in loaded_after("\n".join(f"import pallasbench.{name}" for name in modules))
 
 

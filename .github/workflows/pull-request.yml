@@ -13,18 +13,12 @@ concurrency:
 
 jobs:
   compile:
-    name: Compile gate (${{ matrix.gpu }})
+    name: Compile gate
     runs-on: ubuntu-24.04
-    timeout-minutes: 45
-    strategy:
-      fail-fast: false
-      matrix:
-        gpu: [a100, h100, b200]
+    timeout-minutes: 60
     permissions:
       contents: read
       pull-requests: write # Comments. A fork's token stays read-only, and gets the summary alone.
-    env:
-      GPU: ${{ matrix.gpu }}
     steps:
       - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
         with:
@@ -42,8 +36,10 @@ jobs:
         run: |
           results="$PWD/results"
           build() {
-            .venv/bin/pallasbench compile --gpu "$GPU" --size LARGE --impls pallas \
-              --output-dir "$results/$1" || [ $? = 1 ]
+            for gpu in a100 h100 b200; do
+              .venv/bin/pallasbench compile --gpu "$gpu" --size LARGE --impls pallas \
+                --output-dir "$results/$gpu/$1" || [ $? = 1 ]
+            done
           }
           (cd "$RUNNER_TEMP/base" && build base)
           build head
@@ -51,28 +47,34 @@ jobs:
       - name: Compare
         working-directory: results
         run: |
-          ../.venv/bin/pallasbench compare base head --json > comparison.json || [ $? = 1 ]
-          ../.venv/bin/pallasbench compare base head
+          status=0
+          for gpu in a100 h100 b200; do
+            ../.venv/bin/pallasbench compare "$gpu/base" "$gpu/head" --json > "$gpu.json" || [ $? = 1 ]
+            ../.venv/bin/pallasbench compare "$gpu/base" "$gpu/head" || status=1
+          done
+          exit "$status"
 
       - name: Report
-        if: ${{ !cancelled() && hashFiles('results/comparison.json') != '' }}
+        if: ${{ !cancelled() && hashFiles('results/*.json') != '' }}
         env:
           GITHUB_TOKEN: ${{ github.token }}
-        run: .venv/bin/pallasbench notify github results/comparison.json
+        run: .venv/bin/pallasbench notify github results/*.json
 
       - name: Upload the results
         if: ${{ !cancelled() && hashFiles('results/**') != '' }}
         uses: actions/upload-artifact@bbbca2ddaa5d8feaa63e36b76fdaad77386f024f # v7.0.0
         with:
-          name: compile-${{ matrix.gpu }}-${{ github.run_attempt }}
+          name: compile-${{ github.run_attempt }}
           path: results/
           retention-days: 14
 
   ab:
     name: A/B on the GPU
+    needs: compile # Whatever it found. Two jobs must not edit the one comment at once.
     # Only code from someone who can push here may reach the GPU runner.
     if: >-
-      github.event.pull_request.head.repo.full_name == github.repository
+      !cancelled()
+      && github.event.pull_request.head.repo.full_name == github.repository
       && github.event.pull_request.user.type != 'Bot'
     runs-on: ${{ fromJSON(vars.PALLASBENCH_RUNNER_LABELS || '["self-hosted", "gpu", "a100"]') }}
     timeout-minutes: 75

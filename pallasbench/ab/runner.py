@@ -14,7 +14,9 @@ from pallasbench.ab.worker import Offer, Terms, Worker
 from pallasbench.catalogue import Selection
 from pallasbench.errors import UsageError
 from pallasbench.history import compare_cases
-from pallasbench.history.comparison import Comparison, Method, Side, worst_first
+from pallasbench.history.comparison import Comparison, Method, Side, Verdict, worst_first
+from pallasbench.history.settings import GateSettings
+from pallasbench.measure import quarantine
 from pallasbench.report.progress import ProgressReport
 
 
@@ -28,6 +30,7 @@ class Plan:
     run_all: bool
     timeout_s: float
     path: Path
+    rules: GateSettings  # The working tree's, for their quarantine.
 
 
 def execute(plan: Plan, progress: ProgressReport, log: IO[bytes]) -> Comparison:
@@ -44,7 +47,12 @@ def execute(plan: Plan, progress: ProgressReport, log: IO[bytes]) -> Comparison:
         old, new = (worker.offer() for worker in workers)
         _require_alike(old, new)
         candidates = [text.rpartition(":")[2] for text in plan.terms.candidates]
-        matches = select(old, new, plan.selection, candidates)
+        matches, held = [], []
+        for match in select(old, new, plan.selection, candidates):
+            if reason := quarantine.reason_for(plan.rules, match.case, new.environment.timer):
+                held.append(compare_cases.about(match.case, Verdict.SKIPPED, reason))
+            else:
+                matches.append(match)
 
         warnings = [
             f"{tree.label} has no candidate {name}: {reason}"
@@ -66,7 +74,7 @@ def execute(plan: Plan, progress: ProgressReport, log: IO[bytes]) -> Comparison:
                 old=Side(plan.base.label, old.environment),
                 new=Side(plan.work.label, new.environment),
                 threshold=plan.threshold,
-                cases=worst_first(compare_cases.never_all_clear(session.cases)),
+                cases=worst_first(compare_cases.never_all_clear([*session.cases, *held])),
                 warnings=warnings,
                 complete=complete,
             )

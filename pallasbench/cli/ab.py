@@ -30,6 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_timeout(parser, "case on each side", 300)
     options.add_tuned(parser)
     options.add_timer(parser)
+    options.add_settings(parser)
     parser.add_argument("--require-gpu", action="store_true", help="fail if there is no GPU")
     options.add_json(parser, "the comparison")
 
@@ -76,6 +77,7 @@ def main(args: argparse.Namespace) -> int:
             run_all=args.all,
             timeout_s=args.timeout,
             path=path,
+            rules=options.gate_settings(args),
         )
         with execution.log_in(args.output_dir) as log, ProgressReport() as progress:
             comparison = runner.execute(plan, progress, log)

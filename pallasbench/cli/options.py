@@ -26,7 +26,7 @@ def add_selection(parser: argparse.ArgumentParser, default_size: str) -> None:
     add_list("--levels", "N", "1, 2 or 3 (default: all)", type=int, choices=(1, 2, 3))
     add_list("--tasks", "NAME", "names or patterns, such as L1/softmax 'L2/*'")
     add_list("--category", "NAME", "such as matmul")
-    add_list("--impls", "NAME", "such as pallas xla triton torch fa4")
+    add_list("--impls", "NAME", "such as pallas xla triton torch cudnn fa4")
     add_list("--candidate", "FILE.py:FUNCTION", "a JAX function, as one more implementation")
     group.add_argument(
         "--size",

@@ -14,9 +14,13 @@ from pallasbench.results.action import series_name
 from pallasbench.results.record import Result, Status
 
 
+def reason_for(settings: GateSettings, case: Result, timer: str | None) -> str | None:
+    return settings.quarantined(series_name(replace(case, timer=timer)), case.device)
+
+
 def refusal(settings: GateSettings, case: Case, ready: Ready) -> Result | None:
     result = outcomes.new_result(case, ready.target)
-    reason = settings.quarantined(series_name(replace(result, timer=ready.timer)), result.device)
+    reason = reason_for(settings, result, ready.timer)
     return outcomes.failed(result, Status.UNSUPPORTED, reason) if reason else None
 
 

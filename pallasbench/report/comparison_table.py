@@ -4,6 +4,7 @@ from collections import Counter
 
 from pallasbench.history.comparison import Comparison, Difference, Method, Side, Verdict
 from pallasbench.report.terminal import Note, console, duration, grouped, make_table
+from pallasbench.report.text import printable
 
 _LONG_TABLE_ROWS = 40
 _QUIET = (Verdict.UNCHANGED, Verdict.SKIPPED)
@@ -13,20 +14,20 @@ def print_comparison(comparison: Comparison) -> None:
     out, cases = console(), comparison.cases
     device = comparison.new.environment.device
     where = f"compiled for {device}" if comparison.method == Method.COMPILED else f"on {device}"
-    out.print(_text(f"{_side(comparison.new)} against {_side(comparison.old)}, {where}"))
+    out.print(printable(f"{_side(comparison.new)} against {_side(comparison.old)}, {where}"))
     shown = [case for case in cases if case.verdict not in _QUIET or case.ratio]
     if len(shown) > _LONG_TABLE_ROWS:
         shown = [case for case in shown if case.verdict not in _QUIET]
     if shown:
         width = 7 if any(case.old_us or case.new_us for case in shown) else 3
         headers = ("task", "impl", "verdict", "old", "new", "new / old", "interval")[:width]
-        rows = ([_text(cell) for cell in _row(case)[:width]] for case in shown)
+        rows = ([printable(cell) for cell in _row(case)[:width]] for case in shown)
         out.print("", make_table(headers, rows, labels=3), "")
     changed = [f"{case.name}: {', '.join(case.changes)}" for case in shown if case.changes]
     notes = [Note(c.task, c.impl, c.reason, c.fails) for c in cases if c.reason]
     warnings = [f"Warning: {warning}" for warning in comparison.warnings]
     for line in (*changed, *warnings, *grouped(notes), _tally(comparison)):
-        out.print(_text(line), soft_wrap=True)
+        out.print(printable(line), soft_wrap=True)
 
 
 def _side(side: Side) -> str:
@@ -60,8 +61,3 @@ def _tally(comparison: Comparison) -> str:
     if comparison.threshold and comparison.new.environment.device == "cpu":
         line += ". These are CPU times, and say nothing about a GPU"
     return f"{'Failed' if comparison.failed else 'No finding'}: {line}."
-
-
-def _text(text: str) -> str:
-    """A name or a reason must not be able to steer the terminal."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
