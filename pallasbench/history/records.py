@@ -1,5 +1,6 @@
 """benchmark_history.jsonl: a line a run, without its samples. docs/formats.md describes it."""
 
+import functools
 import json
 from dataclasses import asdict, dataclass
 from typing import Any, get_args
@@ -33,6 +34,7 @@ _COLUMNS: dict[str, Any] = {
 }
 _TYPES = [get_args(annotation) or (annotation,) for annotation in _COLUMNS.values()]
 _MOST_REASON = 120
+_status = functools.cache(Status)
 
 
 @dataclass(frozen=True)
@@ -96,9 +98,9 @@ def snapshot_from(data: Any) -> Snapshot:
     for problem in line.problems:
         if not isinstance(problem.cases, list):
             raise ValueError(f"the cases of {problem.task} are not a list")
+        conditions = (tuple(problem.shape.values()), problem.dtype, where.device, where.timer)
         for case in problem.cases:
             if point := _point(line, problem, case):
-                conditions = (problem.shape, problem.dtype, where.device, where.timer)
                 points[name_of(problem.task, case[0], *conditions)] = point
     return snapshot_in(where, points)
 
@@ -112,8 +114,8 @@ def _point(line: _Line, problem: _Problem, case: Any) -> Point | None:
     _, sm_clock_mhz, throttled_share, registers, spill_bytes, _, fingerprint, config = rest[:8]
     if config is not None and not 0 <= config < len(line.configs):
         raise ValueError(f"{problem.task} {impl} has the config {config}, which is not listed")
-    timed = status == Status.OK and is_value(median_us)
-    if status == Status.OK and not timed:
+    timed = status == "ok"
+    if timed and not is_value(median_us):  # It was only interpreted or compiled.
         return None
     facts = Facts(
         task=problem.task,
@@ -123,7 +125,7 @@ def _point(line: _Line, problem: _Problem, case: Any) -> Point | None:
         size=problem.size,
         category=problem.category,
         baseline=baseline,
-        status=Status(status),
+        status=_status(status),
         reason=reason,
         low=low_us,
         attempts=attempts,

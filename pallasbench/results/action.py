@@ -1,6 +1,6 @@
 """github-action-benchmark's customSmallerIsBetter format."""
 
-from collections.abc import Mapping
+import functools
 from pathlib import Path
 
 from pallasbench.results.files import write_json
@@ -18,14 +18,15 @@ def write(run: Run, path: Path) -> None:
 
 def series_name(result: Result) -> str:
     r = result
-    return name_of(r.task, r.impl, r.shape, r.dtype, r.device, r.timer)
+    return name_of(r.task, r.impl, tuple(r.shape.values()), r.dtype, r.device, r.timer)
 
 
+@functools.lru_cache(maxsize=4096)  # A history names every series again in each run.
 def name_of(
-    task: str, impl: str, shape: Mapping[str, int], dtype: str, device: str, timer: str | None
+    task: str, impl: str, shape: tuple[int, ...], dtype: str, device: str, timer: str | None
 ) -> str:
     """The action compares whatever shares a name, so all that makes times unlike is part of it."""
-    return f"{task} {impl} {'x'.join(map(str, shape.values()))} {dtype} ({device}, {timer})"
+    return f"{task} {impl} {'x'.join(map(str, shape))} {dtype} ({device}, {timer})"
 
 
 def _entry(result: Result) -> dict[str, str | float]:

@@ -53,12 +53,12 @@ def reading(path: Path, kind: str, version: int, max_bytes: int) -> Iterator[dic
 
 def parse(annotation: Any, value: Any, name: str = "", strict: bool = False) -> Any:
     """`value` as that type, or a `ValueError`. Unknown keys are passed over, unless `strict`."""
+    if type(value) is annotation or annotation is Any:
+        return value
     if isinstance(annotation, UnionType):
         (present,) = (option for option in get_args(annotation) if option is not NoneType)
         return None if value is None else parse(present, value, name, strict)
     kind, inner = get_origin(annotation) or annotation, get_args(annotation)
-    if kind is Any:
-        return value
     if is_dataclass(kind) and isinstance(value, dict):
         return _record(kind, value, name, strict)
     if kind is list and isinstance(value, list):
@@ -67,15 +67,17 @@ def parse(annotation: Any, value: Any, name: str = "", strict: bool = False) -> 
         return {key: parse(inner[1], x, f"{name}.{key}", strict) for key, x in value.items()}
     if issubclass(kind, Enum) and value in list(kind):
         return kind(value)
-    if type(value) is kind or (kind is float and type(value) is int):
+    if kind is float and type(value) is int:
         return value
     raise ValueError(f"{name} cannot be {value!r:.60}")
 
 
 def _record(record: Any, data: dict[str, Any], name: str, strict: bool) -> Any:
-    known = [wanted.name for wanted in fields(record)]
-    if strict and (key := next((key for key in data if key not in known), None)) is not None:
-        raise ValueError(f"{name or 'it'} has the unknown key {key!r}{nearest(key, known)}")
+    if strict:
+        known = [wanted.name for wanted in fields(record)]
+        if unknown := min(data.keys() - known, default=None):
+            hint = nearest(unknown, known)
+            raise ValueError(f"{name or 'it'} has the unknown key {unknown!r}{hint}")
     values = {}
     for wanted in fields(record):
         if wanted.name in data:

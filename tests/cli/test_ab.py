@@ -78,12 +78,15 @@ def test_a_users_own_repository(repository, capsys, monkeypatch):
     git("add", "k.py")
     write({"src/mine/ops.py": "def turned(x, y):\n    return x - y\n"})
     monkeypatch.syspath_prepend(repository / "src")  # As an editable install does.
+    write({"pallasbench.toml": '[[quarantine]]\npattern = "* pallas"\nreason = "hangs"'})
     before = contents(repository)
 
     candidates = [f"k.py:{name}" for name in ("kept", "dropped", "added", "turned")]
-    status, comparison, cases = ab(capsys, "HEAD", *QUICK, "--candidate", *candidates)
+    status, comparison, cases = ab(
+        capsys, "HEAD", *QUICK, "--impls", "xla", "pallas", "--candidate", *candidates
+    )
 
-    assert status == 1
+    assert (status, cases.pop("pallas").reason) == (1, "quarantined: hangs")
     assert {impl: (case.verdict, case.fails) for impl, case in cases.items()} == {
         "turned": ("broken", True),
         "dropped": ("missing", True),
