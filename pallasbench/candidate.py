@@ -38,8 +38,8 @@ class Candidate:
             )
         return function
 
-    def __call__(self, *args: Any) -> Any:
-        return self.load()(*args)
+    def __call__(self, *args: Any, **keywords: Any) -> Any:
+        return self.load()(*args, **keywords)
 
 
 @functools.cache

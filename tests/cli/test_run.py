@@ -68,6 +68,22 @@ def test_the_main_job(tasks, tmp_path):
     assert "\x1b" not in done.stdout + done.stderr
 
 
+def test_a_candidate_gets_the_tasks_keywords(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "import jax\n"
+        "def mine(*inputs, dtype=None, causal=False):\n"
+        "    if dtype:\n"
+        "        return jax.nn.one_hot(*inputs, 4, dtype=dtype)\n"
+        "    return jax.nn.dot_product_attention(*inputs, is_causal=causal)\n"
+    )
+    tasks = ("--tasks", "L1/nucleotide_onehot", "L3/mha_d64_4k_causal")
+    cli(
+        "run", *tasks, "--impls=xla", "--candidate=mine.py:mine", "--correctness-only", cwd=tmp_path
+    )
+    results = results_in(tmp_path / "results")
+    assert [r["status"] for (_, impl), r in results.items() if impl == "mine"] == ["ok", "ok"]
+
+
 def test_workers_that_share_the_cpu_say_so(tmp_path):
     done = cli("run", "--jobs", 2, "--tasks", "L1/add", "L1/exp", "--impls", "xla", cwd=tmp_path)
     assert "2 workers share the CPU" in done.stderr
