@@ -105,7 +105,7 @@ def _point(result: Result) -> Point:
         status=result.status,
         reason=result.reason,
         low=result.low_us,
-        attempts=result.attempts,
+        attempts=result.attempts or 1,
         tflops=result.tflops,
         gbps=result.gbps,
         fingerprint=result.fingerprint,

@@ -76,7 +76,7 @@ class Result:
 
     timer: str | None = None
     cache: str | None = None
-    attempts: int = 1  # Workers whose samples are pooled here.
+    attempts: int | None = None  # Workers whose samples are pooled here, if there were several.
     compile_s: float | None = None
     median_us: float | None = None
     low_us: float | None = None

@@ -42,7 +42,7 @@ def pooled(first: Result, second: Result) -> Result:
     reasons = {*(first.throttle_reasons or ()), *(second.throttle_reasons or ())}
     return replace(
         first,
-        attempts=first.attempts + second.attempts,
+        attempts=sum(x.attempts or 1 for x in (first, second)),
         samples_us=samples,
         median_us=time_us.median,
         low_us=time_us.low,

@@ -162,7 +162,7 @@ def test_run_measures_a_suspect_again_and_leaves_the_quarantined_out(gate):
     assert cli("run", *flags, cwd=folder).returncode == 0
     first = Run.read(folder / "results/run.json")
     held, mine = first.results
-    assert (held.status, held.reason, mine.attempts) == ("unsupported", "quarantined: hangs", 1)
+    assert (held.status, held.reason, mine.attempts) == ("unsupported", "quarantined: hangs", None)
 
     def stored(index):
         once = replace(first.environment, seed=index, started="2026-01-01T00:00:00+00:00")
