@@ -126,7 +126,7 @@ class Trial:
 
     def _too_big_to_check(self) -> str | None:
         needed, room = checker.bytes_needed(self._problem), self._target.gpu.memory_bytes
-        if needed <= room:
+        if needed <= room or self._target.mode != Mode.GPU:
             return None
         return f"running and checking it takes {needed / 1e9:.0f} GB, of {room / 1e9:.0f} GB"
 
