@@ -157,7 +157,7 @@ def _plan(
             least = output.row_scale(*singles, **options(origin)) if output.row_scale else 0.0
         return _compare(cut(output, got), exact, honest, floor, least)
 
-    return steps, untimed.jit(compare)
+    return steps, untimed.jit(compare, jaxprs.largest_array(jaxpr))
 
 
 def _round(x: jax.Array, dtype: Any) -> jax.Array:

@@ -43,7 +43,7 @@ def _drawing(values: Callable[..., jax.Array], spec: Any, given: Shape) -> Any:
         key = jax.random.fold_in(jax.random.key(seed), index)
         return values(key, spec.shape, *given).astype(spec.dtype)
 
-    return untimed.jit(drawn)
+    return untimed.jit(drawn, spec.size)
 
 
 @functools.cache
@@ -52,7 +52,7 @@ def _saving(values: Callable[..., jax.Array], spec: Any) -> Any:
         with jax.default_matmul_precision("highest"):
             return values(*widen(earlier, jnp.float32)).astype(spec.dtype)
 
-    return untimed.jit(saved)
+    return untimed.jit(saved, spec.size)
 
 
 _equal = jax.jit(functools.partial(jnp.array_equal, equal_nan=True))
