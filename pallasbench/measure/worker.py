@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import os
 import signal
 import sys
@@ -10,6 +11,8 @@ import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from multiprocessing.connection import Connection
+
+import jax
 
 from pallasbench.catalogue import Catalogue
 from pallasbench.errors import Unsupported, UsageError, WrongResult
@@ -30,6 +33,9 @@ from pallasbench.measure.trial import Trial
 from pallasbench.results.record import Status
 from pallasbench.runtimes.base import Program
 from pallasbench.toolchain.gpus import Mode
+
+# Neighbouring tasks share many programs, but all of them together would take gigabytes.
+PROBLEMS_BETWEEN_PURGES = 6
 
 type Send = Callable[[Working | Finished], None]
 
@@ -125,11 +131,14 @@ def serve(connection: Connection) -> None:
         driver = machine.device.driver_version if machine.device else None
         connection.send(Ready(machine.target, timer, driver))
         problem, built = None, dict[str, Program]()
+        problems = itertools.count(1)
         while True:
             group: Group = connection.recv()
             cases = [_case(catalogue, group, name) for name in group.impls]
             if cases[0].problem != problem:
                 problem, built = cases[0].problem, {}
+                if next(problems) % PROBLEMS_BETWEEN_PURGES == 0:
+                    jax.clear_caches()
             run_group(cases, machine, settings, connection.send, group.variants, group.step, built)
 
 
