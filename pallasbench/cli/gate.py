@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import functools
+import gc
 import json
 import sys
 from pathlib import Path
@@ -30,10 +31,14 @@ def add_inputs(parser: argparse.ArgumentParser) -> None:
 def read_inputs(args: argparse.Namespace) -> tuple[Ledger, str | None]:
     """The ledger up to and including the result, and the suite that it is of."""
     settings, acceptances = options.gate_settings(args), accepted.read(args.accepted)
-    result, history = reading.read_result(args.result), reading.read_history(args.history)
-    suite = gate.suite_for(result, history, args.suite)
-    earlier = [] if suite is None else gate.runs_before(result, history[suite])
-    return gate.ledger_for(result, earlier, settings, acceptances), suite
+    gc.disable()  # It would walk the growing history again and again, and find no cycle.
+    try:
+        result, history = reading.read_result(args.result), reading.read_history(args.history)
+        suite = gate.suite_for(result, history, args.suite)
+        earlier = [] if suite is None else gate.runs_before(result, history[suite])
+        return gate.ledger_for(result, earlier, settings, acceptances), suite
+    finally:
+        gc.enable()
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -110,8 +110,8 @@ def _point(line: _Line, problem: _Problem, case: Any) -> Point | None:
     fits = isinstance(case, list) and len(case) == len(line.columns)
     if not (fits and all(map(tuple.__contains__, _TYPES, map(type, case)))):
         raise ValueError(f"{problem.task} cannot have the case {case!r:.80}")
-    impl, baseline, status, reason, median_us, low_us, _, attempts, *rest = case
-    _, sm_clock_mhz, throttled_share, registers, spill_bytes, _, fingerprint, config = rest[:8]
+    impl, baseline, status, reason, median_us, low_us, _, attempts = case[:8]
+    _, sm_clock_mhz, throttled_share, registers, spill_bytes, _, fingerprint, config = case[8:16]
     if config is not None and not 0 <= config < len(line.configs):
         raise ValueError(f"{problem.task} {impl} has the config {config}, which is not listed")
     timed = status == "ok"

@@ -117,13 +117,14 @@ class Track:
         return sum(EDGE * height < blip < 2 * height for _, blip in self._blips) >= 2
 
     def _update(self) -> None:
-        self.level = level = median(self._settled)
-        errors = [abs(cost - level) for cost in self._settled]
+        costs = sorted(self._settled)
+        self.level = level = (costs[len(costs) // 2] + costs[~(len(costs) // 2)]) / 2
+        errors = [cost - level for cost in costs]
         if len(errors) < WINDOW:
-            errors = [*self._earlier_errors, *errors][-WINDOW:]
+            errors = sorted([*self._earlier_errors, *errors][-WINDOW:])
         if len(errors) < FEWEST:
             return
-        errors.remove(max(errors))  # One spike is no measure of the noise.
+        del errors[0 if -errors[0] > errors[-1] else -1]  # One spike is no measure of the noise.
         noise = math.hypot(*errors) / math.sqrt(len(errors))
         # Noisy series have heavy tails too, and a level that is young is poorly known.
         multiple = 4 * min(1 + 20 * noise, 1.6) * WINDOW / max(len(self._settled), CONFIRMING)
