@@ -38,6 +38,7 @@ def read_inputs(args: argparse.Namespace) -> tuple[Ledger, str | None]:
         earlier = [] if suite is None else gate.runs_before(result, history[suite])
         return gate.ledger_for(result, earlier, settings, acceptances), suite
     finally:
+        gc.freeze()
         gc.enable()
 
 
